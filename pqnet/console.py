@@ -1,0 +1,63 @@
+"""What pqnet shows while it works. Of the processes that share one training, only the first speaks."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
+
+from tqdm import tqdm
+
+PLAIN_LINE_SECONDS = 20
+
+
+def _silent() -> bool:
+    return os.environ.get("RANK", "0") != "0"
+
+
+def say(text: str) -> None:
+    if not _silent():
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns; the first row is the heading."""
+
+    def cell(value: object) -> str:
+        if isinstance(value, float):
+            return "-" if value != value else f"{value:.3f}"
+        return str(value)
+
+    cells = [[cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)).rstrip() for row in cells)
+
+
+class Progress:
+    """A bar with an ETA on a terminal, and a plain line now and then in a log file."""
+
+    def __init__(self, title: str, done: float = 0.0) -> None:
+        self._title, self._first = title, done
+        self._start = self._printed = time.monotonic()
+        layout = "{desc} {percentage:3.0f}% |{bar}| {elapsed}, ETA {remaining}{postfix}"
+        hidden = _silent() or not sys.stderr.isatty()
+        self._bar = tqdm(desc=title, total=1, initial=done, bar_format=layout, smoothing=0, disable=hidden, leave=False)
+
+    def show(self, done: float, note: str = "") -> None:
+        """`done` runs from 0 to 1."""
+        now = time.monotonic()
+        if not self._bar.disable:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(min(done, 0.9999) - self._bar.n)
+        elif now - self._printed > PLAIN_LINE_SECONDS and done > self._first:
+            self._printed = now
+            left = (now - self._start) * max(0, 1 - done) / (done - self._first)
+            say(f"{self._title} {done:4.0%}, ETA {tqdm.format_interval(left)}  {note}".rstrip())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._bar.close()

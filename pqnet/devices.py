@@ -1,0 +1,74 @@
+"""The device that computes, its precision, and the processes that share a training."""
+
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pqnet.errors import UsageError
+from pqnet.parallel import free_memory
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device; by default the first CUDA GPU, or else the CPU."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = torch.device("meta")
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f"pqnet does not run on the device '{name}'. Use cpu, cuda or cuda:N.")
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(
+            f"'{device}' was asked for, but torch sees {torch.cuda.device_count()} GPUs. "
+            "Run `pqnet doctor`, or use -device cpu."
+        )
+    return torch.device("cuda", device.index or 0)
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    dtype = compute_dtype(device)
+    if dtype == torch.float32:
+        return torch.autocast("cpu", enabled=False)
+    return torch.autocast(device.type, dtype, cache_enabled=False)  # a CUDA graph cannot hold the cache
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without making the host wait for it."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def process_rank() -> int:
+    return dist.get_rank() if process_count() > 1 else 0
+
+
+def sum_over_processes(tensor: Tensor) -> Tensor:
+    """Differentiable. With it, batch statistics and Dice are those of the global batch."""
+    if process_count() == 1:
+        return tensor
+    from torch.distributed.nn.functional import all_reduce
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        total: Tensor = all_reduce(tensor)
+    return total

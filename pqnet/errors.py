@@ -1,0 +1,32 @@
+"""Failures that a user can mend. The command line prints them without a traceback."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class PqnetError(Exception):
+    """Says what was found, what was expected and what to do."""
+
+
+class UsageError(PqnetError):
+    """The command or call itself is wrong, whatever the data."""
+
+
+class Problems(PqnetError):
+    """Several failures, reported together so that one pass mends them all."""
+
+    def __init__(self, subject: str, problems: Iterable[str]) -> None:
+        self.problems = list(problems)
+        count = f"{len(self.problems)} problem{'s' * (len(self.problems) != 1)}"
+        super().__init__("\n  - ".join([f"{subject}: {count}", *self.problems]))
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Name the case or file in any failure raised inside."""
+    try:
+        yield
+    except PqnetError as error:
+        raise PqnetError(f"{subject}: {error}") from error
+    except MemoryError as error:
+        raise PqnetError(f"{subject}: out of memory. Crop the scan or use a machine with more memory.") from error

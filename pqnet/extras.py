@@ -1,0 +1,13 @@
+"""Optional dependencies."""
+
+import importlib
+from typing import Any
+
+from pqnet.errors import UsageError
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f'this needs {module}. In pqnet\'s folder, run: pip install ".[{extra}]"') from error

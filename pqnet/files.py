@@ -1,0 +1,95 @@
+"""Files that are whole or absent, and names that are safe to write to."""
+
+import csv
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyjson5
+
+from pqnet.errors import PqnetError
+
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to write a file or folder to, and move it to `path` once it is complete.
+
+    Companions written beside it, such as the voxels of a detached header, move first.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=path.parent))
+    try:
+        yield scratch / path.name
+        for written in scratch.rglob("*"):
+            if written.is_file():
+                with written.open("r+b") as file:
+                    os.fsync(file.fileno())
+        for written in sorted(scratch.iterdir(), key=lambda p: p.name == path.name):
+            written.replace(path.parent / written.name)
+    except OSError as error:
+        raise PqnetError(
+            f"could not write {path}: {error.strerror or error}. Free some space or check the folder's permissions."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_partial(folder: Path) -> None:
+    """Delete what a killed writer left. The caller must hold the folder's lock."""
+    for scratch in folder.glob(PARTIAL + "*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    """Read JSON as editors save it: any Unicode encoding, comments and trailing commas."""
+    try:
+        data = path.read_bytes()
+        return pyjson5.decode(data.decode(json.detect_encoding(data)))
+    except OSError as error:
+        raise PqnetError(f"cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise PqnetError(f"{path} is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
+    except pyjson5.Json5Exception as error:
+        raise PqnetError(f"{path} is not valid JSON: {error.message}. Mend it at that character.") from error
+
+
+def write_json(path: Path, content: Any) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False)
+    # A list of numbers reads better on one line. Strings cannot match, because JSON escapes their line breaks.
+    write_text(path, re.sub(r"\[\n[-+.,\de\s]+\]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. NaN becomes an empty cell."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, str):
+            return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return "" if value != value else value
+
+    with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([cell(value) for value in row] for row in rows)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
+
+
+def file_name(text: str) -> str:
+    """`text` as one path component. Different texts give different names."""
+    safe = re.sub(r"[^\w .+-]", "_", text).strip(". ")[:80]
+    return safe if safe and safe == text else f"{safe}_{digest(text)[:6]}"

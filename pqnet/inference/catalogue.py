@@ -1,0 +1,106 @@
+"""Which of a workspace's trained networks predict."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pqnet.console import say
+from pqnet.errors import UsageError
+from pqnet.inference.model import Fold, Manifest, Model, load_tensors
+from pqnet.records import Document
+from pqnet.workspace import FOLD_MODEL, SELECTION, Workspace
+
+
+class Selection(Document):
+    """The outcome of `pqnet select`."""
+
+    configurations: tuple[str, ...]
+    keep_largest: tuple[str, ...]
+    dice: float
+    compared: tuple[str, ...]  # the keys of the folds that there were; it holds while they are the same
+
+
+def finished_folds(configuration: Path) -> dict[str, Fold]:
+    paths = sorted(configuration.glob(f"fold_*/{FOLD_MODEL}"))
+    return {p.parent.name.removeprefix("fold_"): Manifest.parse(load_tensors(p, True)[1], p).folds[0] for p in paths}
+
+
+def trained(results: Path) -> dict[str, dict[str, Fold]]:
+    """Finished folds by configuration and fold."""
+    return {folder.name: folds for folder in sorted(results.iterdir()) if (folds := finished_folds(folder))}
+
+
+def validated_keys(found: dict[str, dict[str, Fold]]) -> tuple[str, ...]:
+    return tuple(fold.key for folds in found.values() for fold in folds.values() if fold.dice)
+
+
+def load_folds(configuration: Path, wanted: Sequence[int | str] | None = None) -> Model:
+    """By default every numbered fold; fold `all` only if there is none."""
+    finished = list(finished_folds(configuration))
+    names = list(dict.fromkeys(map(str, wanted or ()))) or [name for name in finished if name != "all"] or finished
+    if not names or not set(names) <= set(finished):
+        missing = " ".join(name for name in names if name not in finished)
+        raise UsageError(
+            f"{configuration} has no finished fold {missing}".rstrip()
+            + f". Finished: {' '.join(finished) or 'none'}. Train it, or name another."
+        )
+    return Model.joined([Model.load(configuration / f"fold_{name}" / FOLD_MODEL) for name in names])
+
+
+def _best(found: dict[str, dict[str, Fold]], folds: Sequence[int | str] | None) -> str:
+    found = {name: have for name, have in found.items() if set(map(str, folds or ())) <= have.keys()} or found
+    scores = {
+        name: scored
+        for name, have in found.items()
+        if (scored := {fold: np.mean(list(one.dice.values())) for fold, one in have.items() if one.dice})
+    }
+    if len(scores or found) == 1:
+        return next(iter(scores or found))
+    # Folds differ in difficulty, so only those that every configuration has can be compared.
+    shared = set.intersection(*map(set, scores.values())) if scores else set()
+    if not shared:
+        raise UsageError(f"no common validation fold tells these apart: {', '.join(found)}. Choose one with -c.")
+    return max(scores, key=lambda name: float(np.mean([scores[name][fold] for fold in shared])))
+
+
+def best_configurations(
+    results: Path, configuration: str | None = None, folds: Sequence[int | str] | None = None
+) -> tuple[Sequence[str], Sequence[str]]:
+    """The configurations that predict together, and the classes to postprocess."""
+    found = trained(results)
+    if configuration is not None and configuration not in found:
+        raise UsageError(f"{results.name} has no trained '{configuration}'. It has: {', '.join(found)}.")
+    if (results / SELECTION).exists():
+        selection = Selection.load(results / SELECTION)
+        if selection.compared != validated_keys(found):
+            say("Folds were trained since `pqnet select`, so its choice is not used. Run it again.")
+        elif configuration is None or selection.configurations == (configuration,):
+            return selection.configurations, selection.keep_largest
+    return [configuration or _best(found, folds)], ()
+
+
+def load_configurations(
+    results: Path, names: Sequence[str], keep_largest: Sequence[str], folds: Sequence[int | str] | None = None
+) -> Model:
+    return Model.joined([load_folds(results / name, folds) for name in names], keep_largest)
+
+
+def choose_model(
+    path: str | Path | None = None,
+    dataset: str | None = None,
+    configuration: str | None = None,
+    folds: Sequence[int | str] | None = None,
+    workspace: str | Path | None = None,
+) -> Model:
+    """`path` is a model file, or a fold's or a configuration's folder. Otherwise the workspace's best is taken."""
+    if path is not None:
+        path = Path(path) / FOLD_MODEL if (Path(path) / FOLD_MODEL).exists() else Path(path)
+        if not path.exists():
+            raise UsageError(f"there is no model at {path}. Check the path.")
+        if dataset or configuration or (folds and path.is_file()):
+            raise UsageError("-m names the model in full. Leave out -d and -c, and -f too if it is a file.")
+        return load_folds(path, folds) if path.is_dir() else Model.load(path)
+    home = Workspace.at(workspace)
+    results = home.results(home.trained_dataset(dataset))
+    return load_configurations(results, *best_configurations(results, configuration, folds), folds)

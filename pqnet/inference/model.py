@@ -1,0 +1,154 @@
+"""A model: plans, weights and postprocessing. Its file is safetensors with JSON in the header, so nothing in it runs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from pqnet.errors import PqnetError
+from pqnet.files import atomic, digest
+from pqnet.labels import Labels
+from pqnet.networks import build_network
+from pqnet.plans import Plan, differences
+from pqnet.records import Document, Record
+
+LOCATOR = "locator."
+Weights = Mapping[str, Tensor]
+
+
+class Fold(Record):
+    """One trained network."""
+
+    name: str
+    plan: Plan
+    key: str  # identifies the training that made it
+    steps: int
+    dice: dict[str, float] = Field(default_factory=dict)  # on its validation cases, by class
+    pretrained: bool = False  # learned from unlabelled scans: a start for training, not a segmenter
+
+
+class Manifest(Document):
+    folds: tuple[Fold, ...] = Field(min_length=1, max_length=100)
+    keep_largest: tuple[str, ...] = ()  # classes of which only the largest component is kept
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        first = self.folds[0].plan
+        if any((f.plan.labels, len(f.plan.channels)) != (first.labels, len(first.channels)) for f in self.folds):
+            raise ValueError("its networks were trained on different classes or channels; train them on one dataset")
+        if not set(self.keep_largest) <= set(first.labels.names):
+            raise ValueError("keep_largest names a class that the model does not have")
+        return self
+
+
+def save_tensors(path: Path, tensors: Weights, header: Document) -> None:
+    packed = {
+        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
+    }
+    with atomic(path) as partial:
+        partial.write_bytes(safetensors.torch.save(packed, {"pqnet": header.model_dump_json()}))
+
+
+def load_tensors(path: Path, header_only: bool = False) -> tuple[dict[str, Tensor], object]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["pqnet"])
+            names = [] if header_only else file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, header
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise PqnetError(
+            f"{path} is not a pqnet file, or is damaged ({error}). Models come from pqnet_train and `pqnet export`; "
+            "pickles such as .pth files are never loaded."
+        ) from error
+
+
+def under(prefix: str, tensors: Weights) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, tensors: Weights) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def load_network(plan: Plan, weights: Weights) -> nn.Module:
+    network = build_network(plan)
+    own = {name: tensor for name, tensor in weights.items() if not name.startswith(LOCATOR)}
+    if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in network.state_dict().items()}:
+        raise PqnetError(
+            f"the weights do not fit the plan of {plan.configuration}: the model is damaged. Export it again."
+        )
+    network.load_state_dict(own)
+    return network
+
+
+@dataclass(frozen=True)
+class Model:
+    manifest: Manifest
+    weights: tuple[Weights, ...]  # one for each fold
+
+    @classmethod
+    def of(cls, fold: Fold, weights: Weights) -> "Model":
+        return cls(Manifest(folds=(fold,)), (weights,))
+
+    @classmethod
+    def joined(cls, models: Sequence["Model"], keep_largest: Sequence[str] = ()) -> "Model":
+        folds = [fold for model in models for fold in model.manifest.folds]
+        manifest = Manifest.parse({"folds": folds, "keep_largest": keep_largest}, "the ensemble")
+        return cls(manifest, tuple(weights for model in models for weights in model.weights))
+
+    @classmethod
+    def load(cls, path: Path) -> "Model":
+        tensors, header = load_tensors(path)
+        manifest = Manifest.parse(header, path)
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise PqnetError(f"{path} holds weights that are not numbers: it is damaged. Export it again.")
+        return cls(manifest, tuple(under(f"{n}/", tensors) for n in range(len(manifest.folds))))
+
+    def save(self, path: Path) -> None:
+        tensors = {f"{n}/{name}": t for n, weights in enumerate(self.weights) for name, t in weights.items()}
+        save_tensors(path, tensors, self.manifest)
+
+    @property
+    def plan(self) -> Plan:
+        """The first network's. All share its classes and channels."""
+        return self.manifest.folds[0].plan
+
+    @property
+    def labels(self) -> Labels:
+        return self.plan.labels
+
+    @property
+    def key(self) -> str:
+        return digest([fold.key for fold in self.manifest.folds], self.manifest.keep_largest)
+
+    def members(self) -> list[list[int]]:
+        """The folds, grouped by the grid and patch that they work on."""
+        groups: list[list[int]] = []
+        settings = [fold.plan.settings(training=False) for fold in self.manifest.folds]
+        for n, own in enumerate(settings):
+            same = [group for group in groups if not differences(settings[group[0]], own)]
+            if same:
+                same[0].append(n)
+            else:
+                groups.append([n])
+        return groups
+
+    def __str__(self) -> str:
+        parts = []
+        for member in self.members():
+            folds = [self.manifest.folds[n] for n in member]
+            scores = [np.mean(list(fold.dice.values())) for fold in folds if fold.dice]
+            score = f" (validation Dice {np.mean(scores):.3f})" if scores else ""
+            parts.append(f"{folds[0].plan.configuration}, fold {' '.join(fold.name for fold in folds)}{score}")
+        largest = (
+            f"; largest component of {', '.join(self.manifest.keep_largest)}" if self.manifest.keep_largest else ""
+        )
+        return f"{self.plan.dataset}: {' + '.join(parts)}{largest}"

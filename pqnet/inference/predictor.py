@@ -1,0 +1,204 @@
+"""Segment arrays, volumes and folders of files."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+import torch
+
+from pqnet.console import Progress, say
+from pqnet.devices import choose_device
+from pqnet.errors import PqnetError, Problems, UsageError, about
+from pqnet.extras import require
+from pqnet.files import digest
+from pqnet.inference.catalogue import choose_model
+from pqnet.inference.member import Effort, Member, Quality
+from pqnet.inference.model import Model
+from pqnet.inference.outputs import SUBFOLDERS, Extras, OutputFolder
+from pqnet.inference.postprocessing import keep_largest
+from pqnet.inference.prediction import Prediction, Probabilities, assess, expected_overlap
+from pqnet.intensities import check_range
+from pqnet.io.discovery import find_inputs
+from pqnet.io.formats import Source
+from pqnet.io.loading import memory_cost, read_scan, usable_scan
+from pqnet.io.results import CaseResult
+from pqnet.parallel import cores, in_threads, tolerant
+from pqnet.preprocessing.prepare import with_channels
+from pqnet.preprocessing.restore import block_mask, block_probabilities
+from pqnet.volume import Volume
+
+
+class Predictor:
+    """A model, loaded once, that segments any number of scans.
+
+    `model` is a `.pqnet` file or a folder of results. Without it, `dataset`, `configuration` and `folds` choose from
+    the workspace; without those, its best model is taken. `step_size` and `flips` override what `quality` sets.
+    `any_intensity` accepts scans whose values do not look like the training scans'. Unless `device` names one, the
+    scans of a folder are shared among all GPUs.
+    """
+
+    def __init__(
+        self,
+        model: Model | str | Path | None = None,
+        *,
+        dataset: str | None = None,
+        configuration: str | None = None,
+        folds: Sequence[int | str] | None = None,
+        quality: Quality = "balanced",
+        step_size: float | None = None,
+        flips: bool | None = None,
+        any_intensity: bool = False,
+        device: str | torch.device | None = None,
+        workspace: str | Path | None = None,
+    ) -> None:
+        self.effort, self.any_intensity = Effort.of(quality, step_size, flips), any_intensity
+        self.device = choose_device(device)
+        self.model = (
+            model if isinstance(model, Model) else choose_model(model, dataset, configuration, folds, workspace)
+        )
+        if any(fold.pretrained for fold in self.model.manifest.folds):
+            raise UsageError("this model is pre-trained only and knows no classes. Give it to pqnet_train --init.")
+        self.members = self._members_on(self.device)
+        every = self.device.type == "cuda" and device in (None, "cuda")
+        self.devices = [torch.device("cuda", n) for n in range(torch.cuda.device_count())] if every else [self.device]
+
+    def _members_on(self, device: torch.device) -> list[Member]:
+        folds, weights = self.model.manifest.folds, self.model.weights
+        return [
+            Member(folds[group[0]].plan, [weights[n] for n in group], device, self.effort)
+            for group in self.model.members()
+        ]
+
+    def _on(self, device: torch.device) -> "Predictor":
+        twin = copy.copy(self)
+        twin.device, twin.members = device, self._members_on(device)
+        return twin
+
+    def predict_array(self, array: np.ndarray, affine: np.ndarray) -> np.ndarray:
+        """Label ids for an (i, j, k) or (channels, i, j, k) array. `affine` takes (i, j, k) to RAS millimetres."""
+        array = np.asarray(array)
+        mask: np.ndarray = self.predict(
+            Volume(array[None] if array.ndim == 3 else array, np.array(affine, float))
+        ).mask.array[0]
+        return mask
+
+    def accepted(self, scan: Volume) -> Volume:
+        """The scan as the model takes it, or an error if it is not of the kind that the model knows."""
+        scan = with_channels(usable_scan(scan), len(self.model.plan.channels))
+        if not self.any_intensity:
+            for voxels, channel in zip(scan.array, self.model.plan.channels, strict=True):
+                check_range(voxels, channel)
+        return scan
+
+    def predict(self, scan: Volume, probabilities: bool = False, scratch: Path | None = None) -> Prediction:
+        """Probabilities are kept in a temporary file, in `scratch` if given."""
+        scan = self.accepted(scan)
+        while True:
+            try:
+                return self._segment(scan, probabilities, scratch)
+            except torch.OutOfMemoryError as error:
+                windows = [part.window for member in self.members for part in (member, member.locator) if part]
+                if all(window.store.type == "cpu" for window in windows):
+                    raise PqnetError(
+                        "one tile does not fit the device's memory. Free it, or use -device cpu."
+                    ) from error
+            for window in windows:
+                window.store = torch.device("cpu")
+
+    @torch.inference_mode()
+    def _segment(self, scan: Volume, keep_probabilities: bool, scratch: Path | None) -> Prediction:
+        labels, alone = self.model.labels, len(self.members) == 1
+        # Configurations work on different grids, so an ensemble can meet only on the scan's own.
+        dense = Probabilities(scan, labels, scratch) if keep_probabilities or not alone else None
+        overlap = np.zeros((2, len(labels.classes)))
+        for member in self.members:
+            case = member.prepare(scan)
+            orientation, box = case.placement.orientation, case.placement.box
+            oriented = np.zeros(case.placement.shape, labels.dtype)
+            for block in member.blocks(case):
+                overlap += expected_overlap(block, labels)
+                if alone:
+                    oriented[box][block.box] = block_mask(block, labels)
+                if dense:
+                    for part, values in block_probabilities(block, labels):
+                        orientation.apply(dense.array)[:, *box][:, *part] += values / len(self.members)
+        mask = dense.mask() if dense and not alone else orientation.undo(oriented)
+        if self.model.manifest.keep_largest:
+            mask = keep_largest(mask, labels, self.model.manifest.keep_largest)
+        return assess(scan, mask, overlap, self.model.plan, dense.array if dense and keep_probabilities else None)
+
+    def predict_files(
+        self,
+        source: str | Path,
+        output: str | Path,
+        extras: Extras | None = None,
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        part: tuple[int, int] = (0, 1),
+    ) -> list[CaseResult]:
+        """Segment a file, or all in a folder, into the folder `output`.
+
+        A bad case does not stop the others; all failures are raised at the end. `resume` skips finished cases.
+        `part` = (n, count) takes every `count`th case, starting with the `n`th.
+        """
+        if not 0 <= part[0] < part[1]:
+            raise UsageError(f"-part_id runs from 0 to -num_parts - 1; got {part[0]} and {part[1]}.")
+        output = Path(output)
+        own = [output, *(output / name for name in SUBFOLDERS)]
+        cases, problems = find_inputs(Path(source), len(self.model.plan.channels), own)
+        return self.predict_cases(cases, output, extras, resume, overwrite, part, problems)
+
+    def predict_cases(
+        self,
+        cases: dict[str, list[Source]],
+        output: Path,
+        extras: Extras | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        part: tuple[int, int] = (0, 1),
+        problems: Sequence[str] = (),
+    ) -> list[CaseResult]:
+        """As `predict_files`, for cases that are already named. Reading, computing and writing overlap."""
+        extras = extras or Extras()
+        if extras.dicom_seg:
+            require("highdicom", "dicom")
+        folder = OutputFolder(output, self.model.labels, extras, digest(self.model.key, self.effort))
+        mine = list(cases)[part[0] :: part[1]]
+        results = {name: result for name in mine if resume and (result := folder.finished(name, cases[name]))}
+        names, problems = [name for name in mine if name not in results], list(problems)
+        folder.check_safe(cases, names, overwrite)
+        output.mkdir(parents=True, exist_ok=True)
+        devices = [self, *map(self._on, self.devices[1 : len(names)])]
+        free: SimpleQueue[Predictor] = SimpleQueue()
+        for predictor in devices:
+            free.put(predictor)
+
+        def segment(name: str) -> CaseResult:
+            scan = read_scan(cases[name])
+            with about(name):
+                predictor = free.get()
+                try:
+                    prediction = predictor.predict(scan, extras.probabilities or extras.uncertainty, output)
+                finally:
+                    free.put(predictor)
+                return folder.write(name, cases[name], scan, prediction)
+
+        # While each device computes one case, the other threads read or write theirs.
+        threads = len(devices) + (1 if self.device.type == "cpu" else max(2, min(cores() // 2, 8)))
+        with Progress("predicting") as progress:
+            for outcome in in_threads(tolerant(segment), names, threads, lambda name: memory_cost(cases[name])):
+                if isinstance(outcome, PqnetError):
+                    problems.append(str(outcome))
+                else:
+                    results[outcome.case] = outcome
+                    progress.show(len(results) / len(mine))
+                    if outcome.doubts:
+                        say(f"Look at {outcome.case}: {'; '.join(outcome.doubts)}.")
+        if results:
+            folder.write_volumes()
+        if problems:
+            raise Problems(f"wrote {len(results)} masks to {output}", problems)
+        return [results[name] for name in mine]

@@ -1,0 +1,1 @@
+"""File formats and dataset layouts. Other libraries' axis conventions end here."""

@@ -1,0 +1,134 @@
+"""NIfTI-1 and NIfTI-2, single files and pairs. nibabel parses the header; isal inflates and checks the voxels."""
+
+import math
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Any, Literal
+
+import nibabel as nib
+import numpy as np
+from isal import igzip
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from pqnet.errors import PqnetError
+from pqnet.io.streams import CHUNK, SPARE_BYTES, too_long, too_short
+from pqnet.limits import check_size
+from pqnet.volume import Volume
+
+MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI's unit code; any other counts as mm
+MAX_HEADER_BYTES = 2**28
+SCANNER = 1
+
+
+def _open(path: Path, mode: Literal["rb", "wb"]) -> BufferedIOBase:
+    stream: BufferedIOBase = igzip.open(path, mode, 1) if path.suffix.lower() == ".gz" else path.open(mode)
+    return stream
+
+
+def _voxel_file(path: Path) -> Path:
+    for header, voxels in ((".hdr", ".img"), (".HDR", ".IMG")):
+        stem, found, rest = path.name.rpartition(header)
+        if found and rest.lower() in ("", ".gz"):
+            plain, packed = path.with_name(stem + voxels), path.with_name(stem + voxels + (rest or ".gz"))
+            return packed if packed.exists() or (rest and not plain.exists()) else plain
+    return path
+
+
+def companions(path: Path) -> list[Path]:
+    return [file for file in [_voxel_file(path)] if file != path]
+
+
+def _read_header(path: Path) -> Any:
+    with _open(path, "rb") as file:
+        block = file.read(nib.Nifti2Header.sizeof_hdr)
+    kinds = (nib.Nifti1Header, nib.Nifti2Header)
+    if companions(path):
+        kinds = (nib.nifti1.Nifti1PairHeader, nib.nifti2.Nifti2PairHeader)
+    for kind in kinds:
+        if kind.may_contain_header(block):
+            # nibabel's repairs would turn a spacing of 0 into 1 mm. Extensions are left out: they may name the patient.
+            return kind(block[: kind.sizeof_hdr], check=False)
+    raise PqnetError(
+        "has no NIfTI header. If it is Analyze 7.5, which does not record left and right, convert it to NIfTI."
+    )
+
+
+def _affine(header: Any) -> np.ndarray:
+    """The geometry that ITK-based viewers show, in millimetres."""
+    spanned = min(int(header["dim"][0]), 3)
+    spacing = np.abs(header["pixdim"][1:4]).astype(float)
+    spacing[spanned:] = np.where(spacing[spanned:] > 0, spacing[spanned:], 1)
+    affine: np.ndarray
+    if header["sform_code"] == SCANNER or (header["sform_code"] > 0 and header["qform_code"] <= 0):
+        affine = header.get_sform()
+        lengths = np.linalg.norm(affine[:3, :3], axis=0)
+        # pixdim wins over the sform's scale, unless it was never set.
+        if (spacing > 0).all() and (lengths > 0).all() and not (spacing == 1).all():
+            affine[:3, :3] *= spacing / lengths
+    elif header["qform_code"] > 0:
+        mended = header.copy()
+        mended["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *spacing)
+        affine = mended.get_qform()
+    else:
+        affine = np.diag([-spacing[0], *spacing[1:], 1])  # Analyze's convention
+    affine[:3] *= MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
+    return affine
+
+
+def read(path: Path, as_labels: bool) -> Volume:
+    header = _read_header(path)
+    if 3000 <= header["intent_code"] < 3100:
+        raise PqnetError("is a CIFTI matrix, not an image. Give a volume.")
+    sizes = (*header.get_data_shape(), 1, 1)
+    shape, channels, dtype = sizes[:3], math.prod(sizes[3:]), header.get_data_dtype()
+    check_size(shape, channels * len(dtype.names or "1"))
+    offset = max(header.get_data_offset(), 0 if companions(path) else header.single_vox_offset)
+    if offset > MAX_HEADER_BYTES or not dtype.itemsize:
+        raise PqnetError("has a damaged header. Export it again.")
+    data = np.empty(math.prod(shape) * channels * dtype.itemsize, np.uint8)  # untouched pages cost no memory
+    with _open(_voxel_file(path), "rb") as file:
+        file.seek(offset)
+        for start in range(0, len(data), CHUNK):
+            part = data[start : start + CHUNK]
+            if file.readinto(part.data) < len(part):
+                raise too_short()
+        if len(file.read(SPARE_BYTES + 1)) > SPARE_BYTES:  # reading to the end also checks gzip's CRC
+            raise too_long()
+    array = data.view(dtype).reshape(channels, *shape[::-1]).transpose(0, 3, 2, 1)
+    if dtype.names:
+        array = np.moveaxis(structured_to_unstructured(array[0])[..., :3], -1, 0)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    slope, intercept = header.get_slope_inter()
+    if slope is not None and (slope, intercept) != (1, 0) and array.dtype.kind != "c":
+        array = np.multiply(array, slope, dtype=np.float32)
+        array += intercept
+    return Volume(array, _affine(header), header, oriented=bool(header["sform_code"] > 0 or header["qform_code"] > 0))
+
+
+def write(path: Path, volume: Volume) -> None:
+    """With the header that the volume was read with, if it has one."""
+    voxels = volume.array[0]
+    header: Any
+    if isinstance(volume.header, nib.Nifti1Header):
+        header = volume.header.copy()
+        header["dim"][0] = min(header["dim"][0], 3)
+        header["dim"][4:] = 1
+        for name in ("descrip", "aux_file", "intent_name", "db_name", "intent_code", "cal_min", "cal_max"):
+            if name in header:
+                header[name] = np.zeros_like(header[name])
+    else:
+        header = nib.Nifti1Header()
+        header.set_data_shape(voxels.shape)
+        header.set_qform(volume.affine, SCANNER)
+        header.set_sform(volume.affine, SCANNER)
+        header.set_xyzt_units("mm")
+    header.set_data_dtype(voxels.dtype)
+    header.set_slope_inter(1, 0)
+    header.set_data_offset(0 if companions(path) else header.single_vox_offset)
+    with _open(path, "wb") as file:
+        file.write(header.binaryblock + bytes(4))
+    with _open(_voxel_file(path), "wb") as file:
+        if not companions(path):
+            file.write(header.binaryblock + bytes(4))
+        for plane in voxels.T:
+            file.write(np.ascontiguousarray(plane, header.get_data_dtype()).data.cast("B"))

@@ -1,0 +1,24 @@
+"""The record that lies beside each predicted mask."""
+
+from pathlib import Path
+
+from pqnet.labels import Labels
+from pqnet.records import Document
+
+RECORDS = ".pqnet"
+
+
+class CaseResult(Document):
+    case: str
+    file: str  # the mask's name in the folder
+    key: str  # of the model, the settings and the input
+    checksum: str | None  # of the mask; None while the case is being written
+    labels: Labels
+    volumes_ml: dict[str, float | None]
+    confidence: float
+    doubts: tuple[str, ...]
+
+
+def results_in(folder: Path) -> list[CaseResult]:
+    found = [CaseResult.load(path) for path in sorted((folder / RECORDS).glob("*.json"))]
+    return [result for result in found if result.checksum and (folder / result.file).exists()]

@@ -1,0 +1,1 @@
+"""From a dataset to a plan: facts first, then decisions."""

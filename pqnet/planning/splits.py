@@ -1,0 +1,89 @@
+"""Folds by patient, in nnU-Net's splits_final.json, and the papers' fixed splits."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from pqnet.errors import PqnetError, Problems, UsageError
+from pqnet.files import read_json, write_json
+from pqnet.planning.checks import Survey
+from pqnet.records import Record
+
+FOLDS = 5
+SEED = 12345  # nnU-Net's, so that with one scan a patient the folds are the ones that it would draw
+SYNAPSE_TRAIN = (5, 6, 7, 9, 10, 21, 23, 24, 26, 27, 28, 30, 31, 33, 34, 37, 39, 40)
+SYNAPSE_TEST = (1, 2, 3, 4, 8, 22, 25, 29, 32, 35, 36, 38)
+SYNAPSE_CLASSES = ("aorta", "gallbladder", "kidney_left", "kidney_right", "liver", "pancreas", "spleen", "stomach")
+SHARES = {"acdc": (0.7, 0.1), "flare": (0.8, 0.0)}  # of patients for training and validation; the rest is the test part
+
+
+class Split(Record):
+    train: tuple[str, ...]
+    val: tuple[str, ...] = ()
+    test: tuple[str, ...] = ()  # scored at the end, and never used to choose anything
+
+
+def _cases(groups: Sequence[Sequence[str]], chosen: Sequence[int] | np.ndarray) -> tuple[str, ...]:
+    return tuple(sorted(name for n in chosen for name in groups[n]))
+
+
+def cross_validation(survey: Survey) -> list[Split]:
+    """Five folds; fewer if there are fewer patients."""
+    from batchgenerators.utilities.data_splitting import get_split_deterministic
+
+    groups = survey.groups()
+    folds = min(FOLDS, len(groups)) if len(groups) > 1 else 0
+    parts = (get_split_deterministic(list(range(len(groups))), fold, folds, SEED) for fold in range(folds))
+    return [Split(train=_cases(groups, train), val=_cases(groups, val)) for train, val in parts]
+
+
+def paper_split(survey: Survey, name: str) -> Split:
+    if name == "synapse":
+        numbers = {int(found[1]): case for case in survey.fingerprint.cases if (found := re.search(r"(\d+)$", case))}
+        missing = [f"case {n}" for n in SYNAPSE_TRAIN + SYNAPSE_TEST if n not in numbers]
+        missing += [organ for organ in SYNAPSE_CLASSES if organ not in survey.labels.classes]
+        if missing:
+            raise PqnetError(
+                f"the Synapse split needs all of BTCV; this lacks {', '.join(missing)}. Leave out --split."
+            )
+        return Split(train=tuple(numbers[n] for n in SYNAPSE_TRAIN), test=tuple(numbers[n] for n in SYNAPSE_TEST))
+    if name not in SHARES:
+        raise UsageError(f"there is no split '{name}'. Choose from synapse, {', '.join(SHARES)}.")
+    groups = survey.groups()
+    order = np.random.default_rng(SEED).permutation(len(groups))
+    train, val, test = np.split(order, np.rint(np.cumsum(SHARES[name]) * len(groups)).astype(int))
+    return Split(train=_cases(groups, train), val=_cases(groups, val), test=_cases(groups, test))
+
+
+def write_splits(path: Path, splits: Sequence[Split]) -> None:
+    write_json(path, [split.model_dump(exclude=set() if split.test else {"test"}) for split in splits])
+
+
+def read_splits(path: Path, survey: Survey) -> list[Split]:
+    try:
+        splits = TypeAdapter(list[Split]).validate_python(read_json(path))
+    except ValidationError as error:
+        raise PqnetError(
+            f'{path} must be a list of folds like {{"train": ["a"], "val": ["b"]}}. Mend or delete it.'
+        ) from error
+    problems = []
+    for n, split in enumerate(splits):
+        listed = [name for part in (split.train, split.val, split.test) for name in set(part)]
+        if unknown := sorted(set(listed) - survey.fingerprint.cases.keys()):
+            problems.append(
+                f"fold {n} lists cases that the dataset lacks: {', '.join(unknown[:5])}. Mend or delete the file."
+            )
+        if len(set(listed)) < len(listed) or not split.train:
+            problems.append(f"fold {n} has no training case, or scores one that it trains on. Mend or delete the file.")
+    if problems:
+        raise Problems(str(path), problems)
+    return splits
+
+
+def leaks(split: Split, survey: Survey) -> list[str]:
+    """Scored cases whose patient, or an identical scan, is trained on."""
+    trained, scored = set(split.train), {*split.val, *split.test}
+    return [name for group in survey.groups() if trained & set(group) for name in group if name in scored]

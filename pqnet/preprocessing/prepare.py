@@ -1,0 +1,119 @@
+"""One `prepare()` for training and prediction: orient, crop, normalise, resample."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pqnet.errors import PqnetError
+from pqnet.intensities import Scaling, content_box
+from pqnet.io.loading import is_grey
+from pqnet.limits import MAX_VOXELS
+from pqnet.parallel import free_memory
+from pqnet.plans import Plan
+from pqnet.preprocessing.resampling import AxisMap, resample, resample_codes, sources, to_tensor
+from pqnet.volume import Box, Orientation, Volume, bounding_box, box_shape, by
+
+SLAB_VOXELS = 2**22
+THICK_SLICE_RATIO = 3
+SPACING_RATIO_LIMIT = 8
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the network's grid lies in a scan."""
+
+    orientation: Orientation
+    shape: tuple[int, ...]  # of the whole scan, oriented
+    box: Box  # the part that the network sees
+    maps: tuple[AxisMap, ...]  # from that part to the network's grid
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(axis.target for axis in self.maps)
+
+
+@dataclass(frozen=True)
+class PreparedCase:
+    image: Tensor  # (channels, z, y, x), float16, on the host
+    fill: tuple[float, ...]  # what lies outside the image, per channel
+    placement: Placement
+
+
+def with_channels(volume: Volume, count: int) -> Volume:
+    """Grey saved as RGB is one channel; any other mismatch is an error."""
+    if len(volume.array) == count:
+        return volume
+    if count == 1 and is_grey(volume):
+        return replace(volume, array=volume.array[:1])
+    raise PqnetError(
+        f"has {len(volume.array)} channels, colours or time points, but the model takes {count}. "
+        "Give channels as CASE_0000, CASE_0001, ..., and time points as separate scans."
+    )
+
+
+def _spacing(volume: Volume, orientation: Orientation, plan: Plan) -> np.ndarray:
+    """Of the axes that the plan resamples. Without a size on either side, a voxel counts as a training voxel."""
+    trained = plan.preprocessing.scan_spacing_mm
+    if trained is None or not volume.calibrated:
+        return np.array(trained or (1.0,) * plan.dims)
+    spacing = np.array(orientation.reorder(volume.spacing_mm.tolist()))[-plan.dims :]
+    if abs(np.log(spacing / trained).mean()) > math.log(SPACING_RATIO_LIMIT):
+        raise PqnetError(
+            f"its voxels measure {by(spacing.tolist())} mm, but those of the training scans {by(trained)} mm. "
+            "Mend the spacing or its unit in the header."
+        )
+    return spacing
+
+
+def _maps(shape: tuple[int, ...], spacing: np.ndarray, plan: Plan) -> tuple[AxisMap, ...]:
+    wanted = np.array(plan.preprocessing.spacing_mm)
+    sizes = (
+        plan.patch if plan.preprocessing.resize else np.rint(shape[-plan.dims :] * spacing / wanted).clip(1).tolist()
+    )
+    grid = (*shape[: 3 - plan.dims], *map(int, sizes))
+    voxels = math.prod(max(n, least) for n, least in zip(grid, plan.tile, strict=True)) * len(plan.channels)
+    if voxels > min(MAX_VOXELS, free_memory() // 4):
+        raise PqnetError(
+            f"at the model's spacing of {by(wanted.tolist())} mm it would have {by(grid)} voxels, more than the limit "
+            f"of {MAX_VOXELS:,} or the memory allows. Check its spacing of {by(spacing.tolist())} mm, or crop it."
+        )
+    # Interpolating between slices that lie far apart would invent blurred anatomy.
+    thick = [False, *(spacing > THICK_SLICE_RATIO * wanted.min()).tolist()][-3:]
+    return tuple(AxisMap(*axis) for axis in zip(shape, grid, thick, strict=True))
+
+
+def prepare(volume: Volume, plan: Plan, device: torch.device, region: np.ndarray | None = None) -> PreparedCase:
+    """`region` marks, on the scan's own grid, the structures that the fine half of a cascade is to look at."""
+    volume = with_channels(volume, len(plan.channels))
+    if plan.dims == 3 and 1 in volume.shape:
+        raise PqnetError(f"is a single slice, but {plan.configuration} needs a volume. Give the whole series.")
+    orientation = Orientation.canonical(volume, slices_first=plan.dims == 2)
+    array = orientation.apply(volume.array)
+    spacing = _spacing(volume, orientation, plan)
+    box = content_box(array) if plan.preprocessing.crop else tuple(slice(0, n) for n in array.shape[1:])
+    scalings = [Scaling.fit(voxels[box], channel) for voxels, channel in zip(array, plan.channels, strict=True)]
+    if region is not None and plan.preprocessing.region_margin_mm is not None and region.any():
+        margin = np.ceil(plan.preprocessing.region_margin_mm / spacing).astype(int).tolist()
+        box = bounding_box(orientation.apply(region), [0, *margin][-3:])
+    placement = Placement(orientation, array.shape[1:], box, _maps(box_shape(box), spacing, plan))
+
+    depth, *plane = placement.grid
+    step = max(1, depth * SLAB_VOXELS // max(math.prod(box_shape(box)), math.prod(placement.grid)))
+    image = torch.empty(len(array), *placement.grid, dtype=torch.float16)
+    for voxels, scaling, channel in zip(array, scalings, image, strict=True):
+        for start in range(0, depth, step):
+            slab = (slice(start, min(start + step, depth)), *(slice(0, n) for n in plane))
+            x = to_tensor(voxels[box][sources(placement.maps, slab)], device).clamp_(scaling.low, scaling.high)
+            channel[slab] = resample(x, placement.maps, slab).sub_(scaling.offset).div_(scaling.unit)
+    if not all(math.isfinite(extreme) for extreme in image.aminmax()):
+        raise PqnetError("its values exceed 65504 after normalisation. Name the channel 'zscore' in dataset.json.")
+    return PreparedCase(image, tuple(scaling.fill for scaling in scalings), placement)
+
+
+def prepare_labels(mask: np.ndarray, placement: Placement, plan: Plan, device: torch.device) -> np.ndarray:
+    """Label ids on the scan's grid to codes on the network's."""
+    codes = placement.orientation.apply(plan.labels.encode(mask))
+    return resample_codes(codes[placement.box], placement.maps, device)

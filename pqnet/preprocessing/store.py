@@ -1,0 +1,91 @@
+"""Prepared cases on disk, each in a folder named by a hash of its settings and its sources."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pqnet.console import Progress
+from pqnet.errors import PqnetError, Problems, about
+from pqnet.files import atomic, digest, remove_partial
+from pqnet.io.dataset import Case
+from pqnet.io.loading import memory_cost, read_mask_for, read_scan
+from pqnet.labels import IGNORED, id_boxes
+from pqnet.parallel import in_threads, tolerant
+from pqnet.plans import Plan
+from pqnet.preprocessing.prepare import prepare, prepare_labels
+
+STORE_FORMAT = 1
+CENTRES_PER_CLASS = 1000
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    case: Case
+    folder: Path
+
+    def array(self, name: str) -> np.ndarray:
+        """Memory-mapped: image (channels, z, y, x), codes (z, y, x), centres (n, 4: code, z, y, x) or fill."""
+        mapped: np.ndarray = np.load(self.folder / f"{name}.npy", mmap_mode="c")
+        return mapped
+
+
+def _centres(codes: np.ndarray) -> np.ndarray:
+    """Voxels to centre patches on. With an ignore label the background is listed too, as code 0."""
+    boxes = id_boxes(codes)
+    if boxes.pop(IGNORED, None):
+        boxes[0] = tuple(slice(0, n) for n in codes.shape)
+    rng, rows = np.random.default_rng(0), [np.zeros((0, 4), np.int32)]
+    for code, box in sorted(boxes.items()):
+        found = np.flatnonzero(codes[box] == code)
+        chosen = rng.choice(found, min(len(found), CENTRES_PER_CLASS), replace=False)
+        places = np.column_stack(np.unravel_index(chosen, codes[box].shape)) + [span.start for span in box]
+        rows.append(np.insert(places, 0, code, axis=1).astype(np.int32))
+    return np.concatenate(rows)
+
+
+def _write(stored: StoredCase, plan: Plan, device: torch.device) -> None:
+    case = stored.case
+    scan = read_scan(case.images)
+    mask = None if case.label is None else read_mask_for(scan, case.label, plan.labels.ids_by_name)
+    with about(case.name):
+        region = None if mask is None or plan.locator is None else np.isin(mask, plan.labels.ids[1:])
+        prepared = prepare(scan, plan, device, region)
+        grid = prepared.placement.grid
+        codes = np.zeros(grid, np.uint8) if mask is None else prepare_labels(mask, prepared.placement, plan, device)
+    arrays = {"image": prepared.image.numpy(), "codes": codes, "centres": _centres(codes), "fill": prepared.fill}
+    with atomic(stored.folder) as partial:
+        partial.mkdir()
+        for name, array in arrays.items():
+            np.save(partial / f"{name}.npy", array)
+
+
+def fill_store(
+    root: Path, plan: Plan, cases: Sequence[Case], versions: Mapping[str, str], device: torch.device
+) -> list[StoredCase]:
+    """Prepare the cases that are missing or stale. `versions` identifies each one's contents by name.
+
+    The caller holds the dataset's lock.
+    """
+    settings = plan.model_dump(include={"labels", "channels", "preprocessing"})
+    folder = root / f"store-{digest(STORE_FORMAT, settings, plan.preprocessing.resize and plan.patch)}"
+    stored = [StoredCase(c, folder / f"{digest(c.name, c.label is None)}-{versions[c.name]}") for c in cases]
+    missing = [one for one in stored if not one.folder.exists()]
+    remove_partial(folder)
+    outdated = {one.folder.name.partition("-")[0] for one in missing}
+    for old in folder.glob("*-*"):
+        if old.name.partition("-")[0] in outdated:
+            shutil.rmtree(old)
+    problems = []
+    with Progress("preprocessing") as progress:
+        work = tolerant(lambda one: _write(one, plan, device))
+        for n, outcome in enumerate(in_threads(work, missing, cost=lambda one: memory_cost(one.case.images)), 1):
+            progress.show(n / len(missing))
+            if isinstance(outcome, PqnetError):
+                problems.append(str(outcome))
+    if problems:
+        raise Problems("preprocessing", problems)
+    return stored

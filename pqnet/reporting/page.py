@@ -1,0 +1,68 @@
+"""The report as one self-contained HTML page."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from pqnet import __version__
+from pqnet.evaluation.statistics import interval, score_table
+from pqnet.evaluation.summary import Summary
+from pqnet.inference.model import Model
+from pqnet.io.overlays import png
+from pqnet.planning.checks import Survey
+from pqnet.reporting.plots import fingerprint_plots, score_plots
+
+
+@dataclass(frozen=True)
+class Part:
+    """One configuration of the model."""
+
+    name: str
+    reasons: Mapping[str, str]
+    samples: Figure
+    curves: Figure
+
+
+def _inline(figure: Figure) -> str:
+    return "data:image/png;base64," + base64.b64encode(png(figure)).decode()
+
+
+def _scores(summary: Summary) -> dict[str, object]:
+    dice, distance, size, found = (score_table(summary, key) for key in ("Dice", "HD95", "n_ref", "TP"))
+    rows = {
+        name: {
+            "Dice": interval(dice[:, [n]]),
+            "HD95": interval(distance[:, [n]]),
+            "present": int(np.sum(size[:, n] > 0)),
+            "missed": int(np.sum((size[:, n] > 0) & (found[:, n] == 0))),
+        }
+        for n, name in enumerate(summary.classes)
+    }
+    return {"scores": rows, "overall": {"Dice": interval(dice), "HD95": interval(distance)}}
+
+
+def render(
+    survey: Survey, model: Model, parts: Sequence[Part], summary: Summary, examples: Mapping[str, Figure]
+) -> str:
+    figures = {"fingerprint": fingerprint_plots(survey)} | ({"scores": score_plots(summary)} if summary.cases else {})
+    template = jinja2.Template(files("pqnet.reporting").joinpath("report.html.j2").read_text("utf-8"), autoescape=True)
+    page: str = template.render(
+        _scores(summary) if summary.cases else {},
+        dataset=survey.dataset.name,
+        model=str(model),
+        scored=len(summary.cases),
+        labelled=len(survey.facts),
+        channels=survey.channels,
+        oriented=model.plan.oriented,
+        postprocessed=bool(model.manifest.keep_largest),
+        figures={name: _inline(figure) for name, figure in figures.items()},
+        examples={title: _inline(figure) for title, figure in examples.items()},
+        parts=[vars(part) | {"samples": _inline(part.samples), "curves": _inline(part.curves)} for part in parts],
+        version=__version__,
+    )
+    return page

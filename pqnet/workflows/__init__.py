@@ -1,0 +1,1 @@
+"""One function for each verb: the stages joined up over a workspace."""

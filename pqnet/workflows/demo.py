@@ -1,0 +1,21 @@
+"""The whole pipeline on a synthetic dataset."""
+
+from pathlib import Path
+
+from pqnet.console import say
+from pqnet.evaluation.folders import evaluate
+from pqnet.inference.outputs import Extras
+from pqnet.inference.predictor import Predictor
+from pqnet.workflows.phantom import write_phantoms
+from pqnet.workflows.planning import plan
+from pqnet.workflows.training import train
+
+
+def demo(folder: Path, time: str = "60s", device: str | None = None) -> None:
+    dataset, workspace, masks = folder / "Phantom", folder / "workspace", folder / "segs"
+    write_phantoms(dataset, training=12, test=3)
+    plan(dataset, device=device, workspace=workspace)
+    model = train(dataset, "3d_pqan", "all", time=time, overwrite=True, device=device, workspace=workspace)
+    results = Predictor(model, device=device).predict_files(dataset / "imagesTs", masks, Extras(preview=True))
+    say(f"Scores on phantoms that it has not seen:\n{evaluate(dataset / 'labelsTs', masks)}")
+    say(f"Look at {masks / 'previews' / results[0].case}.png")

@@ -1,0 +1,94 @@
+"""Models for other machines: one .pqnet file, or ONNX with a description of its preprocessing."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pqnet.console import say
+from pqnet.errors import PqnetError, UsageError
+from pqnet.extras import require
+from pqnet.files import atomic, write_json
+from pqnet.inference.model import Model, load_network
+from pqnet.networks import for_prediction
+
+TOLERANCE = 1e-3  # of the largest logit
+
+
+class MeanLogits(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.networks = nn.ModuleList(for_prediction(load_network(model.plan, weights)) for weights in model.weights)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return torch.stack([network(image).logits[0] for network in self.networks]).mean(0)
+
+
+def _description(model: Model) -> dict[str, object]:
+    plan, labels = model.plan, model.labels
+    return {
+        "format": 1,
+        "input": {"name": "image", "shape": [1, len(plan.channels), *plan.patch], "type": "float32"},
+        "output": {
+            "name": "logits",
+            "activation": "softmax" if labels.exclusive else "sigmoid",
+            "classes": ["background"] * labels.exclusive + labels.names,
+            "ids": [0] * labels.exclusive + list(labels.painted_ids),
+        },
+        "axes": ["to the head", "to the back", "to the patient's left"][-plan.dims :],
+        "steps": [
+            "Turn the scan to these axes. For a 2D network, a thick or single axis is the one across the slices.",
+            "If crop: cut to the box of voxels above both the scan's minimum and -500, plus 2 voxels.",
+            "Normalise each channel. ct: clip to window, subtract mean, divide by deviation. zscore: by the cropped "
+            "scan's own mean and deviation. rescale_to_0_1: by its minimum and maximum. rgb_to_0_1: divide by 255.",
+            "Resample to spacing_mm, or to the input's size if resize: by area to shrink, linearly to enlarge.",
+            "Pad with the normalised minimum, run overlapping tiles, and average their logits with Gaussian weights.",
+            "Resample the logits back linearly. softmax: take the id of the largest. sigmoid: paint in order where above 0.",
+            "For each class in keep_largest, keep only its largest connected component.",
+        ],
+        **plan.model_dump(mode="json", include={"channels", "preprocessing", "flips"}),
+        "keep_largest": model.manifest.keep_largest,
+        "validation_dice": {fold.name: fold.dice for fold in model.manifest.folds},
+    }
+
+
+def _export_onnx(model: Model, path: Path) -> None:
+    if len(model.members()) > 1 or model.plan.locator:
+        raise UsageError("an ONNX file holds one configuration without a locator. Choose one with -c.")
+    runtime, _ = require("onnxruntime", "onnx"), require("onnxscript", "onnx")
+    network = MeanLogits(model).eval()
+    example, other = torch.randn(
+        2, 1, len(model.plan.channels), *model.plan.patch, generator=torch.Generator().manual_seed(0)
+    )
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with atomic(path) as partial, warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            network, (example,), input_names=["image"], output_names=["logits"], dynamo=True, verbose=False
+        )
+        assert program is not None
+        for node in (
+            *program.model.graph,
+            *(node for function in program.model.functions.values() for node in function),
+        ):
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        program.save(partial, external_data=False)
+        session = runtime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+        expected = network(other).numpy()
+        error = float(np.abs(session.run(None, {"image": other.numpy()})[0] - expected).max() / np.abs(expected).max())
+        if not error < TOLERANCE:
+            raise PqnetError(f"ONNX Runtime's output is off torch's by {error:.1e}. Upgrade both, or export as .pqnet.")
+        write_json(partial.with_name(path.name + ".json"), _description(model))
+    say(f"ONNX Runtime agrees with torch to {error:.0e}. The preprocessing is described in {path}.json.")
+
+
+def export(model: Model, path: Path, onnx: bool = False, overwrite: bool = False) -> None:
+    if path.exists() and not overwrite:
+        raise UsageError(f"{path} exists. Choose another name, or pass --overwrite.")
+    if onnx:
+        _export_onnx(model, path)
+    else:
+        model.save(path)
+    say(f"Wrote {path}, {path.stat().st_size / 1e6:.1f} MB: {model}")

@@ -1,0 +1,127 @@
+"""A dataset in a workspace: its source, fingerprint, splits and store."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import BaseFileLock, FileLock
+
+from pqnet.console import say
+from pqnet.errors import UsageError
+from pqnet.files import digest, remove_partial
+from pqnet.io.dataset import Case
+from pqnet.io.layouts import open_dataset
+from pqnet.io.loading import stamp
+from pqnet.planning import splits
+from pqnet.planning.checks import Survey, check_dataset, with_classes
+from pqnet.planning.fingerprint import Fingerprint
+from pqnet.planning.splits import Split
+from pqnet.plans import Plan
+from pqnet.preprocessing.store import StoredCase, fill_store
+from pqnet.records import Document
+from pqnet.workspace import SOURCE, Workspace
+
+SPLITS = "splits_final.json"
+
+
+class Origin(Document):
+    path: str
+    split: str | None = None  # one of the papers' fixed splits, in place of cross-validation
+    own_splits: str | None = None  # a hash of the splits that pqnet wrote; any others are the user's
+    split_groups: str | None = None  # a hash of the cases and patients that they were drawn from
+
+
+def _lock(folder: Path) -> BaseFileLock:
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / ".lock", is_singleton=True)
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    results: Path
+    survey: Survey
+
+    @classmethod
+    def register(cls, workspace: Workspace, path: Path, split: str | None = None) -> "Study":
+        """Check the dataset at `path`, reading only the files that changed, and make it known by its name."""
+        folder = workspace.preprocessed(path.name)
+        dataset = open_dataset(path)
+        with _lock(folder):
+            remove_partial(folder)
+            known = Origin.load(folder / SOURCE) if (folder / SOURCE).exists() else None
+            if known and Path(known.path).exists() and not Path(known.path).samefile(path):
+                raise UsageError(
+                    f"the workspace already has a dataset '{path.name}', from {known.path}. "
+                    "Rename this folder, or set PQNET_HOME to another workspace."
+                )
+            earlier = Fingerprint.load(folder / "fingerprint.json") if (folder / "fingerprint.json").exists() else None
+            survey = check_dataset(dataset, earlier)
+            if survey.fingerprint != earlier:
+                survey.fingerprint.save(folder / "fingerprint.json")
+            origin = (known or Origin(path="")).replace(path=str(path), **({"split": split} if split else {}))
+            if origin.split:
+                splits.paper_split(survey, origin.split)  # fails before the choice is saved
+            if origin != known:
+                origin.save(folder / SOURCE)
+        survey = with_classes(survey, splits.SYNAPSE_CLASSES) if origin.split == "synapse" else survey
+        return cls(folder, workspace.results(path.name), survey)
+
+    @classmethod
+    def open(cls, dataset: str | Path | None, workspace: str | Path | None) -> "Study":
+        home = Workspace.at(workspace)
+        return cls.register(home, home.source_of(home.planned_dataset(dataset)))
+
+    def lock(self) -> BaseFileLock:
+        """Held while plans, splits or the store are written."""
+        return _lock(self.folder)
+
+    def plan_path(self, configuration: str) -> Path:
+        return self.folder / f"plan_{configuration}.json"
+
+    def cases(self, names: Sequence[str]) -> list[Case]:
+        wanted = set(names)
+        return [case for case in self.survey.dataset.cases if case.name in wanted]
+
+    def _version(self, case: Case) -> str:
+        return stamp(case.images) if case.label is None else self.survey.fingerprint.cases[case.name].version
+
+    def data_key(self, *parts: Sequence[Case]) -> str:
+        return digest([[(case.name, self._version(case), case.annotated) for case in cases] for cases in parts])
+
+    def split_key(self, split: Split) -> str:
+        return self.data_key(*map(self.cases, (split.train, split.val, split.test)))
+
+    def stored(self, plan: Plan, cases: Sequence[Case], device: torch.device) -> list[StoredCase]:
+        with self.lock():
+            return fill_store(self.folder, plan, cases, {case.name: self._version(case) for case in cases}, device)
+
+    def splits(self) -> list[Split]:
+        """The user's splits if there are any. Otherwise our own, drawn anew when cases or patients change."""
+        with self.lock():
+            origin, own = Origin.load(self.folder / SOURCE), self.folder / SPLITS
+            if own.exists() and digest(own.read_bytes()) != origin.own_splits:
+                return splits.read_splits(own, self.survey)
+            peer = [Path(home, self.folder.name) for home in filter(None, [os.environ.get("nnUNet_preprocessed")])]  # noqa: SIM112
+            for given in (place / SPLITS for place in (self.survey.dataset.folder, *peer) if not origin.split):
+                if given.exists():
+                    say(f"Using the folds of {given}.")
+                    return splits.read_splits(given, self.survey)
+            groups = digest(self.survey.groups(), origin.split)
+            if not own.exists() or groups != origin.split_groups:
+                fixed = [splits.paper_split(self.survey, origin.split)] if origin.split else None
+                splits.write_splits(own, fixed or splits.cross_validation(self.survey))
+                origin.replace(own_splits=digest(own.read_bytes()), split_groups=groups).save(self.folder / SOURCE)
+            return splits.read_splits(own, self.survey)
+
+    def folds(self, wanted: Sequence[int | str] | None) -> dict[str, Split]:
+        """By fold name; every numbered fold by default."""
+        names = [str(fold) for fold in wanted or ()]
+        known = {} if names == ["all"] else {str(n): split for n, split in enumerate(self.splits())}
+        names = names or list(known) or ["all"]
+        known["all"] = Split(train=tuple(self.survey.fingerprint.cases))
+        if unknown := [name for name in names if name not in known]:
+            raise UsageError(f"{self.folder.name} has no fold {unknown[0]}. Its folds are {', '.join(known)}.")
+        return {name: known[name] for name in names}

@@ -1,0 +1,18 @@
+"""The process that `launch` starts. Its one argument is a job as JSON."""
+
+import sys
+import time
+
+from pqnet.process import exit_status
+
+
+def main() -> None:
+    started = time.monotonic()
+    from pqnet.workflows.job import Job
+    from pqnet.workflows.training import carry_out
+
+    carry_out(Job.model_validate_json(sys.argv[1]), started)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))
