@@ -20,27 +20,32 @@ PARTIAL = ".partial-"
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` if the disk is full or the folder closed."""
+    try:
+        yield
+    except OSError as error:
+        raise PqnetError(
+            f"could not write {path}: {error.strerror or error}. Free some space or check the folder's permissions."
+        ) from error
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder to, and move it to `path` once it is complete.
 
     Companions written beside it, such as the voxels of a detached header, move first.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=path.parent))
-    try:
-        yield scratch / path.name
-        for written in scratch.rglob("*"):
-            if written.is_file():
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent, ignore_cleanup_errors=True) as name:
+            scratch = Path(name)
+            yield scratch / path.name
+            for written in filter(Path.is_file, scratch.rglob("*")):
                 with written.open("r+b") as file:
                     os.fsync(file.fileno())
-        for written in sorted(scratch.iterdir(), key=lambda p: p.name == path.name):
-            written.replace(path.parent / written.name)
-    except OSError as error:
-        raise PqnetError(
-            f"could not write {path}: {error.strerror or error}. Free some space or check the folder's permissions."
-        ) from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+            for written in sorted(scratch.iterdir(), key=lambda p: p.name == path.name):
+                written.replace(path.parent / written.name)
 
 
 def remove_partial(folder: Path) -> None:

@@ -28,9 +28,9 @@ def value_range(voxels: np.ndarray) -> Range:
 
 
 def looks_like_hounsfield(values: Range) -> bool:
-    """Fat or air well below zero, and most voxels no denser than bone."""
+    """Fat or air well below zero, most voxels no denser than bone, and few denser than metal."""
     low, median, high = values
-    return low < -30 and median < 500 and high - low > 50
+    return low < -30 and median < 500 and low + 50 < high < 5000
 
 
 def content_box(array: np.ndarray) -> Box:

@@ -22,6 +22,7 @@ Normalisation = Literal["ct", "zscore", "nonorm", "rescale_to_0_1", "rgb_to_0_1"
 
 STEPS_PER_EPOCH = 250
 MAX_PATCH_VOXELS = 512**3
+MAX_STAGES = 12
 MPSHT_STRIDE = 16
 
 
@@ -40,13 +41,13 @@ class Preprocessing(Record):
     scan_spacing_mm: tuple[Positive, ...] | None  # the training scans' median; None if their files give no size
     resize: bool = False  # fit each whole scan or slice to the patch, whatever its spacing
     crop: bool = True  # cut off the air or padding around the body
-    region_margin_mm: NonNegative | None = None  # keep only this much around the structures; needs a locator
+    region_margin_mm: NonNegative | None = None  # predict only this far around what the locator finds
 
 
 class Backbone(Record):
     """One entry per stage, finest first. The first stride folds neighbouring voxels into channels."""
 
-    strides: tuple[tuple[Literal[1, 2], ...], ...] = Field(min_length=1, max_length=10)
+    strides: tuple[tuple[Literal[1, 2], ...], ...] = Field(min_length=1, max_length=MAX_STAGES)
     kernels: tuple[tuple[Literal[1, 3, 5], ...], ...]
     widths: tuple[Width, ...]
     blocks: tuple[Depth, ...]
@@ -97,6 +98,7 @@ class Augmentation(Record):
     rotation_probability: Share = 0.4
     scale: tuple[Positive, Positive] = (0.8, 1.25)
     scale_probability: Share = 0.4
+    bend_probability: Share = 0
     intensity_probability: Share = 0.2  # of each of noise, low resolution, contrast and gamma
 
 
@@ -111,6 +113,7 @@ class Training(Record):
     weight_decay: NonNegative = 0.05
     schedule: Literal["linear", "cosine", "poly"] = "linear"
     warmup: Share = 0.03
+    settling: Share = 0  # the last share of training, in which batch norm keeps the statistics that prediction uses
     gradient_clip: Positive | None = 2.0
     foreground_share: Share = 0.67  # of patches centred on a class
     cross_entropy_weight: NonNegative = 1

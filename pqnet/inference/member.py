@@ -14,6 +14,7 @@ from pqnet.devices import free_bytes, mixed_precision
 from pqnet.errors import PqnetError, UsageError
 from pqnet.inference.model import LOCATOR, Weights, load_network, under
 from pqnet.inference.window import Window
+from pqnet.labels import id_boxes
 from pqnet.networks import for_prediction
 from pqnet.plans import Plan
 from pqnet.preprocessing.prepare import PreparedCase, prepare
@@ -66,7 +67,13 @@ class Member:
         return total.view(*total.shape[:2], *self.plan.tile)
 
     def prepare(self, scan: Volume) -> PreparedCase:
-        region = self.locator.mask(scan) > 0 if self.locator else None
+        region = None
+        if self.locator:
+            located, labels = self.locator.mask(scan), self.plan.labels
+            present = id_boxes(located).keys()
+            # A locator that missed a structure would cut it off, so then the whole scan is segmented.
+            if all(present & set(labels.classes.get(name, ())) for name in self.plan.expected_classes):
+                region = located > 0
         return prepare(scan, self.plan, self.window.store, region)
 
     def blocks(self, case: PreparedCase) -> Iterator[Block]:

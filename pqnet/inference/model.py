@@ -1,5 +1,6 @@
 """A model: plans, weights and postprocessing. Its file is safetensors with JSON in the header, so nothing in it runs."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -49,20 +50,31 @@ class Manifest(Document):
         return self
 
 
+def _checksum(header: str, tensors: Weights) -> str:
+    found = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        found.update(tensors[name].numpy().tobytes())
+    return found.hexdigest()
+
+
 def save_tensors(path: Path, tensors: Weights, header: Document) -> None:
     packed = {
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
+    text = header.model_dump_json()
     with atomic(path) as partial:
-        partial.write_bytes(safetensors.torch.save(packed, {"pqnet": header.model_dump_json()}))
+        partial.write_bytes(safetensors.torch.save(packed, {"pqnet": text, "sha256": _checksum(text, packed)}))
 
 
 def load_tensors(path: Path, header_only: bool = False) -> tuple[dict[str, Tensor], object]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            header = json.loads(file.metadata()["pqnet"])
+            text, checksum = (file.metadata()[key] for key in ("pqnet", "sha256"))
             names = [] if header_only else file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, header
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+        if not header_only and _checksum(text, tensors) != checksum:
+            raise ValueError("its checksum is wrong")
+        return tensors, json.loads(text)
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise PqnetError(
             f"{path} is not a pqnet file, or is damaged ({error}). Models come from pqnet_train and `pqnet export`; "
@@ -108,8 +120,6 @@ class Model:
     def load(cls, path: Path) -> "Model":
         tensors, header = load_tensors(path)
         manifest = Manifest.parse(header, path)
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise PqnetError(f"{path} holds weights that are not numbers: it is damaged. Export it again.")
         return cls(manifest, tuple(under(f"{n}/", tensors) for n in range(len(manifest.folds))))
 
     def save(self, path: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pqnet.files import writing
 from pqnet.labels import Labels, id_boxes
 from pqnet.plans import Plan
 from pqnet.preprocessing.restore import BLOCK_VALUES, Block
@@ -32,7 +33,7 @@ class Probabilities:
         self.labels = labels
         self._order = (0, *(1 + np.argsort(np.abs(scan.array.strides[1:]))[::-1]))  # the scan's order in memory
         shape = np.array((len(labels.classes), *scan.shape))[list(self._order)]
-        with tempfile.TemporaryFile(dir=folder) as file:
+        with writing(folder or Path(tempfile.gettempdir())), tempfile.TemporaryFile(dir=folder) as file:
             # Writing the zeros makes a full disk an error here, and not a crash in the memory map later.
             for _ in range(shape[0] * shape[1]):
                 file.write(bytes(2 * shape[2] * shape[3]))

@@ -38,10 +38,9 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", text.casefold())
 
 
-def looks_like_dicom(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(132)
-    return start[128:] == b"DICM" or (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3] == 0)
+def _looks_like_dicom(start: bytes) -> bool:
+    """By its magic word, or, without a preamble, by its first tag."""
+    return start[128:] == b"DICM" or (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\0")
 
 
 def read_dataset(path: Path, pixels: bool = False) -> Any:
@@ -81,10 +80,16 @@ def _series(members: dict[str, tuple[Path, Any]], key: tuple[object, ...], probl
 
 
 def find_series(files: Iterable[Path]) -> tuple[list[Series], dict[Path, str]]:
-    """The series among `files`, and what each other file is."""
+    """The series among `files`, and what each other DICOM file is."""
     groups: dict[tuple[object, ...], dict[str, tuple[Path, Any]]] = defaultdict(dict)
-    others, damaged = {}, set()
+    others, damaged = {}, {}
     for path in files:
+        with path.open("rb") as file:
+            start = file.read(132)
+        if not _looks_like_dicom(start):
+            if len(start) < 132 and not any(start):  # all that a failed copy may leave of a slice
+                damaged[path.parent] = path
+            continue
         try:
             with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote values, such as names
                 header = read_dataset(path)
@@ -107,14 +112,16 @@ def find_series(files: Iterable[Path]) -> tuple[list[Series], dict[Path, str]]:
                 groups[key].setdefault(instance, (path, {tag: header.get(tag) for tag in kept}))  # a copy counts once
         except Exception:  # a damaged header fails in any of many ways
             others[path] = "a damaged DICOM file"
-            damaged.add(path.parent)
+            damaged[path.parent] = path
     found = []
     for key, members in groups.items():
         # Some scanners put one survey picture of another orientation into a series.
         if len(members) == 1 and any(other[0] == key[0] and len(groups[other]) > 2 for other in groups):
             others[next(iter(members.values()))[0]] = "a localiser"
             continue
-        beside = any(path.parent in damaged for path, _ in members.values())
-        problem = "a damaged DICOM file lies in its folder, and may be a slice. Export it again." if beside else None
+        beside = next((damaged[path.parent] for path, _ in members.values() if path.parent in damaged), None)
+        problem = (
+            beside and f"the damaged file {beside.name} in its folder may be a slice. Export it again, or remove it."
+        )
         found.append(_series(members, key, problem))
     return found, others

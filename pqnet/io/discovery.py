@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pqnet.console import say
 from pqnet.errors import PqnetError, Problems
-from pqnet.io.dicom_series import Series, find_series, looks_like_dicom
+from pqnet.io.dicom_series import Series, find_series
 from pqnet.io.formats import SUPPORTED, Source, files_of, split_name
 
 CHANNEL = re.compile(r"(.+)_(00\d\d)")
@@ -70,7 +70,7 @@ def list_images(path: Path, excluded: Collection[Path] = ()) -> Listing:
             others.append(file)
     companions = {file for _, source in listing.images for file in files_of(source)} if others else set()
     others = [file for file in others if file not in companions and file.is_file()]
-    series, not_scans = find_series(dicom := [file for file in others if looks_like_dicom(file)])
+    series, not_scans = find_series(others)
     listing.images += _series_names(series, root)
     beside_series = {file.parent for one in series for file in one.files}
     for file, kind in not_scans.items():
@@ -78,8 +78,8 @@ def list_images(path: Path, excluded: Collection[Path] = ()) -> Listing:
             listing.skipped[kind] += 1
         elif file.parent not in beside_series:
             listing.problems.append(f"{file}: is {kind}. Export it again.")
-    for file in sorted(set(others) - set(dicom)):
-        if file.name.lower().endswith(UNREAD_IMAGES) and not (file.parent in beside_series and file.suffix != ".dcm"):
+    for file in sorted(set(others) - not_scans.keys() - {file for one in series for file in one.files}):
+        if file.name.lower().endswith(UNREAD_IMAGES) and file.parent not in beside_series:
             listing.problems.append(f"{file}: is damaged, or in none of the formats {SUPPORTED}. Convert or remove it.")
         else:
             listing.clutter.append(file.name)

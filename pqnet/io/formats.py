@@ -7,7 +7,7 @@ from typing import Any
 
 from pqnet.errors import PqnetError, about
 from pqnet.files import atomic
-from pqnet.io.dicom_series import Series, find_series, looks_like_dicom
+from pqnet.io.dicom_series import Series, find_series
 from pqnet.volume import Volume
 
 Source = Path | Series
@@ -55,7 +55,7 @@ def output_ending(source: Source, floats: bool = False) -> str:
 
 def _one_series(path: Path) -> Series:
     files = sorted(file for file in path.rglob("[!.]*") if file.is_file()) if path.is_dir() else [path]
-    series, others = find_series(filter(looks_like_dicom, files))
+    series, others = find_series(files)
     if len(series) == 1:
         return series[0]
     if series:

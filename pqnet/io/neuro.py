@@ -7,8 +7,11 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
+from pqnet.io.streams import verify_compressed
 from pqnet.limits import check_size
 from pqnet.volume import Volume
+
+MGH_NOTES_BYTES = 2**24  # command history and colour tables follow the voxels
 
 
 def read(path: Path, as_labels: bool) -> Volume:
@@ -16,6 +19,10 @@ def read(path: Path, as_labels: bool) -> Volume:
     time_first = path.suffix.lower() == ".mnc"
     shape = image.shape[-3:] if time_first else image.shape[:3]
     check_size(shape, math.prod(image.shape) // math.prod(shape))
+    if path.suffix.lower() == ".mgz":  # nibabel stops reading before the checksum
+        size = math.prod(image.shape) * image.get_data_dtype().itemsize
+        with path.open("rb") as file:
+            verify_compressed(file, size, spare=MGH_NOTES_BYTES)
     array = image.get_fdata(dtype=np.float32)
     array = array.reshape(-1, *shape) if time_first else np.moveaxis(array.reshape(*shape, -1), -1, 0)
     return Volume(array, np.array(image.affine, float))

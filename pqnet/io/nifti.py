@@ -59,7 +59,7 @@ def _affine(header: Any) -> np.ndarray:
     spacing = np.abs(header["pixdim"][1:4]).astype(float)
     spacing[spanned:] = np.where(spacing[spanned:] > 0, spacing[spanned:], 1)
     affine: np.ndarray
-    if header["sform_code"] == SCANNER or (header["sform_code"] > 0 and header["qform_code"] <= 0):
+    if header["sform_code"] > 0 and (header["qform_code"] <= 0 or np.linalg.det(header.get_sform())):
         affine = header.get_sform()
         lengths = np.linalg.norm(affine[:3, :3], axis=0)
         # pixdim wins over the sform's scale, unless it was never set.

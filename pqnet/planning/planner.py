@@ -21,6 +21,7 @@ FEW_SLICES = 20
 PASSES = 300  # over the data in a default training, within the hardware's bounds
 USABLE_MEMORY = 0.8
 FOLD_ABOVE_VOXELS = 2  # of thickness
+FOLD_ABOVE_BUDGET = 1 / 3
 CASCADE_BELOW_COVERAGE = 1 / 8
 REGION_MARGIN_VOXELS = 12
 
@@ -127,13 +128,17 @@ def _network(
         reason = f"ResNet widths {mpsht.stage_widths}, {mpsht.layers} Transformer layers of width {mpsht.token_width}"
         return {"patch": patch, "mpsht": mpsht}, reason
     across = geometry.thinnest_mm / spacing.min()
-    backbone = topology.plan_backbone(rough, spacing, budget.widths, folded=across >= FOLD_ABOVE_VOXELS)
+    stem, folded = f"voxels are folded into channels, as the thinnest class is {across:.1f} voxels thick", True
+    if across < FOLD_ABOVE_VOXELS:
+        stem, folded = f"a stage runs at full resolution, as the thinnest class is {across:.1f} voxels thick", False
+    elif rough.prod() < budget.patch_voxels * FOLD_ABOVE_BUDGET:
+        stem, folded = "a stage runs at full resolution, which so small a patch can afford", False
+    backbone = topology.plan_backbone(rough, spacing, budget, folded)
     patch = topology.round_patch(rough, np.prod(backbone.strides, 0), budget.patch_voxels)
-    stem = "voxels are folded into channels" if across >= FOLD_ABOVE_VOXELS else "a stage runs at full resolution"
-    reason = (
-        f"widths {backbone.widths}, strides {backbone.strides}, kernels {backbone.kernels}; "
-        f"{stem}, as the thinnest class is {across:.1f} voxels thick"
+    strides, kernels = (
+        " ".join("x".join(map(str, one)) for one in part) for part in (backbone.strides, backbone.kernels)
     )
+    reason = f"widths {' '.join(map(str, backbone.widths))}; strides {strides}; kernels {kernels}; {stem}"
     if configuration not in ("3d_pqan", "3d_cascade"):
         return {"patch": patch, "backbone": backbone}, reason
     pqan = topology.plan_attention(backbone, patch, budget)

@@ -86,7 +86,7 @@ def _maps(shape: tuple[int, ...], spacing: np.ndarray, plan: Plan) -> tuple[Axis
 
 
 def prepare(volume: Volume, plan: Plan, device: torch.device, region: np.ndarray | None = None) -> PreparedCase:
-    """`region` marks, on the scan's own grid, the structures that the fine half of a cascade is to look at."""
+    """`region` marks, on the scan's own grid, the structures that a cascade's locator found."""
     volume = with_channels(volume, len(plan.channels))
     if plan.dims == 3 and 1 in volume.shape:
         raise PqnetError(f"is a single slice, but {plan.configuration} needs a volume. Give the whole series.")

@@ -52,8 +52,7 @@ def _write(stored: StoredCase, plan: Plan, device: torch.device) -> None:
     scan = read_scan(case.images)
     mask = None if case.label is None else read_mask_for(scan, case.label, plan.labels.ids_by_name)
     with about(case.name):
-        region = None if mask is None or plan.locator is None else np.isin(mask, plan.labels.ids[1:])
-        prepared = prepare(scan, plan, device, region)
+        prepared = prepare(scan, plan, device)
         grid = prepared.placement.grid
         codes = np.zeros(grid, np.uint8) if mask is None else prepare_labels(mask, prepared.placement, plan, device)
     arrays = {"image": prepared.image.numpy(), "codes": codes, "centres": _centres(codes), "fill": prepared.fill}

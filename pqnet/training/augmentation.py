@@ -9,9 +9,11 @@ from pqnet.devices import send
 from pqnet.plans import Plan
 from pqnet.training.sampling import Draw
 
+LINEAR = {2: "bilinear", 3: "trilinear"}
+
 
 def warp(image: Tensor, codes: Tensor, fill: Tensor, draw: Draw, plan: Plan) -> tuple[Tensor, Tensor]:
-    """Crop, rotation, scale and flips in one resampling. `image` and `codes` hold `draw.box`."""
+    """Crop, rotation, scale, bending and flips in one resampling. `image` and `codes` hold `draw.box`."""
     dims, size = plan.dims, codes.shape[-plan.dims :]
     scale = 2 / np.array(size)
     columns = np.column_stack([draw.matrix[-dims:, -dims:], draw.centre[-dims:] + 0.5]) * scale[:, None]
@@ -22,6 +24,9 @@ def warp(image: Tensor, codes: Tensor, fill: Tensor, draw: Draw, plan: Plan) -> 
     grid = steps[-1]
     for step, n in zip(steps, plan.patch, strict=False):
         grid = grid[..., None, :] + torch.linspace(-(n - 1) / 2, (n - 1) / 2, n, device=image.device)[:, None] * step
+    if draw.bend is not None:
+        knots = send(torch.from_numpy((draw.bend[-dims:].T * scale).T[::-1].astype(np.float32)), image.device)
+        grid += F.interpolate(knots[None], plan.patch, mode=LINEAR[dims], align_corners=True)[0].movedim(0, -1)
     fill = fill.view(-1, *[1] * dims)
     patch = F.grid_sample((image.reshape(-1, *size) - fill)[None], grid[None], align_corners=False)[0] + fill
     labelled = codes.reshape(1, 1, *size).float()
@@ -42,7 +47,7 @@ def vary_intensity(patch: Tensor, rng: np.random.Generator, probability: float) 
     if noisy:
         patch = patch + noise_like(patch, rng) * (patch.std() * rng.uniform(0, 0.2))
     if blurred:
-        shrink, mode = rng.uniform(0.5, 1), "trilinear" if patch.ndim == 4 else "bilinear"
+        shrink, mode = rng.uniform(0.5, 1), LINEAR[patch.ndim - 1]
         coarse = F.interpolate(patch[None], [max(1, round(n * shrink)) for n in patch.shape[1:]], mode="nearest-exact")
         patch = F.interpolate(coarse, patch.shape[1:], mode=mode)[0]
     channels = []

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from pqnet.errors import PqnetError
-from pqnet.files import digest, remove_partial, write_text
+from pqnet.files import digest, remove_partial, write_text, writing
 from pqnet.inference.model import Weights, load_tensors, save_tensors
 from pqnet.plans import Plan, differences
 from pqnet.records import Document
@@ -120,5 +120,5 @@ class Run:
         write_text(self.log, "".join(json.dumps(entry) + "\n" for entry in self.entries() if entry["step"] <= step))
 
     def append_log(self, entry: dict[str, Any]) -> None:
-        with self.log.open("a", encoding="utf-8") as file:
+        with writing(self.log), self.log.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")

@@ -11,6 +11,8 @@ from pqnet.volume import Box
 
 OVERHANG = 0.125  # of its side, that a patch may reach beyond the scan
 ISOTROPIC_RATIO = 3
+BEND_KNOTS = 5  # along each side of the patch
+BEND = 0.05  # the furthest that a knot moves, as a share of the side
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Draw:
     box: Box  # all that the patch reads of the case
     centre: np.ndarray  # in that box, in voxels
     matrix: np.ndarray  # from offsets in the patch to offsets in the case
+    bend: np.ndarray | None  # (3, *knots): further offsets in the case, on a coarse grid over the patch
     seed: int  # for the intensity augmentation
 
 
@@ -77,8 +80,11 @@ class Sampler:
         rng = np.random.default_rng([self.plan.training.seed, step, place])
         case, centre = self._place(rng, step * self.plan.training.batch + place)
         matrix, shape = self._distortion(rng), self.shapes[case]
-        reach = np.abs(matrix) @ (self.tile - 1) / 2
+        reach, bend = np.abs(matrix) @ (self.tile - 1) / 2, None
+        if rng.random() < self.plan.training.augmentation.bend_probability:
+            furthest = BEND * (self.tile - 1)
+            reach, bend = reach + furthest, (rng.uniform(-1, 1, (*[BEND_KNOTS] * self.plan.dims, 3)) * furthest).T
         first = np.floor(centre - reach).clip(0, shape - 1).astype(int)
         last = np.ceil(centre + reach).clip(0, shape - 1).astype(int)
         box = tuple(slice(a, b + 1) for a, b in zip(first.tolist(), last.tolist(), strict=True))
-        return Draw(case, box, centre - first, matrix, int(rng.integers(2**63)))
+        return Draw(case, box, centre - first, matrix, bend, int(rng.integers(2**63)))

@@ -15,6 +15,15 @@ from pqnet.plans import Training
 CLOSING_SECONDS = 2.0  # kept back to save the model and draw the plot
 
 
+def _deadline(settings: Training) -> float:
+    return math.inf if settings.seconds is None else settings.seconds - min(CLOSING_SECONDS, 0.1 * settings.seconds)
+
+
+def check_time_left(settings: Training, spent: float) -> None:
+    if spent >= _deadline(settings):
+        raise UsageError(f"getting ready took {spent:.0f} s, which leaves no time to train. Give a longer --time.")
+
+
 class Schedule:
     def __init__(self, settings: Training, step: int, progress: float, seconds: float) -> None:
         """`seconds` have been spent already: by earlier commands, and by this one in getting ready."""
@@ -22,13 +31,9 @@ class Schedule:
         self._origin = time.monotonic() - seconds
         self._start = (progress, seconds)
         self._before = progress
-        self._end = (
-            math.inf if settings.seconds is None else settings.seconds - min(CLOSING_SECONDS, 0.1 * settings.seconds)
-        )
-        if seconds >= self._end and step == 0:
-            raise UsageError(
-                f"getting ready took {seconds:.0f} s, which leaves no time to train. Give a longer --time."
-            )
+        self._end = _deadline(settings)
+        if step == 0:
+            check_time_left(settings, seconds)
 
     @property
     def seconds(self) -> float:

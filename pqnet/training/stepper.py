@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from pqnet.console import say
 from pqnet.devices import compute_dtype, mixed_precision, process_count
+from pqnet.networks.blocks import BatchNorm
 from pqnet.plans import Plan
 from pqnet.training.batches import Batch
 from pqnet.training.optimiser import Optimiser
@@ -23,7 +24,7 @@ class Stepper:
         self._rate = torch.zeros((), device=device)
         self._totals = torch.zeros(3 + 2 * len(plan.labels.classes), device=device)
         self._to_record = device.type == "cuda" and plan.training.cuda_graph and process_count() == 1
-        self._warm_ups = 0
+        self._warm_ups, self._settled = 0, False
         self._graph: tuple[torch.cuda.CUDAGraph, Batch] | None = None
 
     def _compute(self, batch: Batch) -> None:
@@ -56,6 +57,15 @@ class Stepper:
             self._graph = graph, inputs
         except RuntimeError as error:
             say(f"Training without a CUDA graph, which could not be recorded: {str(error).splitlines()[0]}")
+
+    def settle(self) -> None:
+        """From now on normalise with the running statistics, so that the weights adapt to what prediction does."""
+        if not self._settled:
+            for module in self.network.modules():
+                if isinstance(module, BatchNorm):
+                    module.eval()
+            self._settled, self._warm_ups = True, 0
+            self._to_record, self._graph = self._to_record or self._graph is not None, None
 
     def __call__(self, batch: Batch, rate: float) -> None:
         self._rate.fill_(rate)

@@ -23,6 +23,7 @@ from pqnet.training.schedule import Schedule
 from pqnet.training.stepper import Stepper
 
 LOG_ENTRIES = 100
+SETTLE_AFTER_STEPS = 80  # the running statistics must have forgotten their first values
 HOPELESS_STEPS = 50  # skipped in a row; float16 may skip a dozen while it finds its scale
 
 Check = Callable[[Weights], dict[str, float]]
@@ -123,6 +124,8 @@ class Trainer:
         ):
             while schedule.progress < 1:
                 rate = learning_rate(settings, schedule.progress)
+                if schedule.progress > 1 - settings.settling and schedule.step >= SETTLE_AFTER_STEPS:
+                    self.stepper.settle()
                 self.stepper(next(batches), rate)
                 stop = schedule.advance(requested.is_set())
                 if schedule.passed(LOG_ENTRIES) or schedule.step == 1:

@@ -50,7 +50,7 @@ def adopt_topology(plan: Plan, source: Plan, pretrained: bool) -> Plan:
     return plan.replace(patch=source.patch, backbone=backbone, pqan=attention, mpsht=source.mpsht, reasons=reasons)
 
 
-def _adapt_stem(weight: Tensor, channels: int, wanted: int) -> Tensor:
+def adapt_stem(weight: Tensor, channels: int, wanted: int) -> Tensor:
     """Every new channel gets an equal share of the old ones' sum, so that a grey image gives the same response."""
     by_channel = weight.unflatten(1, (channels, -1))
     return (
@@ -78,9 +78,7 @@ def load_initial(network: nn.Module, plan: Plan, weights: Weights, source: Plan,
                     :, old.index(output)
                 ]
         elif given is not None:
-            given = (
-                _adapt_stem(given, len(source.channels), len(plan.channels)) if name == "stem.conv.weight" else given
-            )
+            given = adapt_stem(given, len(source.channels), len(plan.channels)) if name == "stem.conv.weight" else given
             if given.shape == live.shape:
                 live.copy_(given)
                 loaded += 1
@@ -116,7 +114,7 @@ def load_imagenet(network: nn.Module, plan: Plan, files: Sequence[Path] = ()) ->
         for name, tensor in tensors.items():
             for pattern, replacement in RENAMES:
                 name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
-            given[name] = _adapt_stem(tensor, 3, len(plan.channels)) if name == "stem.conv.weight" else tensor
+            given[name] = adapt_stem(tensor, 3, len(plan.channels)) if name == "stem.conv.weight" else tensor
     wanted = {name: live for name, live in network.state_dict().items() if name.startswith(FROM_IMAGENET)}
     if missing := [name for name, live in wanted.items() if given.get(name, torch.empty(0)).shape != live.shape]:
         raise PqnetError(f"the files lack timm's ResNet-50 or ViT-B/16 (no {missing[0]}): {WITHOUT_IMAGENET}.")

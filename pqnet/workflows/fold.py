@@ -26,6 +26,7 @@ from pqnet.reporting.plots import learning_curves
 from pqnet.training.batches import Batches
 from pqnet.training.losses import Reconstruction, Segmentation
 from pqnet.training.run import Run, RunRecord
+from pqnet.training.schedule import check_time_left
 from pqnet.training.stepper import Stepper
 from pqnet.training.trainer import Check, Trainer
 from pqnet.workflows.study import Study
@@ -174,7 +175,10 @@ def _validate(session: Session, split: Split, run: Run) -> None:
 def train_fold(session: Session, name: str, split: Split, run: Run, started: float) -> None:
     """Does what is left to do: all of it, the rest of an interrupted training, the validation, or nothing."""
     with run.locked() if process_rank() == 0 else nullcontext():
-        network = session.fresh_network(run)  # before anything is overwritten, in case it fails
+        network = session.fresh_network(run)  # whatever may fail comes before an earlier training is cleared
+        if session.overwrite:
+            session.study.stored(session.plan, session.study.cases(split.train), session.device)
+            check_time_left(session.plan.training, time.monotonic() - started)
         record = session.begin(run, session.study.split_key(split))
         if run.model.exists():
             say(f"{run.folder} is already trained. Pass --overwrite to train it again.")

@@ -30,7 +30,7 @@ def seconds_of(duration: str | float) -> float:
     """From a number of seconds, or from text such as 90s, 10m or 1h30m."""
     if not isinstance(duration, str):
         return duration
-    part = r"(\d+(?:\.\d+)?) ?([smhd])[a-z]* ?"
+    part = r"(\d+(?:\.\d+)?) ?([smhd])(?:ec|econds?|in|inutes?|ours?|ays?)? ?"
     if not re.fullmatch(f"({part})+", duration.lower()):
         raise UsageError(f"'{duration}' is no duration. Give a unit, as in 90s, 10m or 1h30m.")
     return sum(float(number) * UNITS[unit] for number, unit in re.findall(part, duration.lower()))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from pqnet.evaluation.summary import CaseScore, Summary
 from pqnet.inference.model import Model
 from pqnet.inference.predictor import Predictor
 from pqnet.io.dataset import Case
+from pqnet.io.dicom_series import Series
 from pqnet.io.loading import read_mask_for, read_scan
 from pqnet.workflows.study import Study
 
@@ -31,7 +33,10 @@ def score_cases(model: Model, cases: Sequence[Case], folder: Path, device: torch
         for case, result in zip(cases, results, strict=True)
         if case.label
     ]
-    return score_pairs(pairs, model.labels)
+    summary = score_pairs(pairs, model.labels)
+    if any(isinstance(case.images[0], Series) for case in cases):  # their label maps may be named after the patient
+        return replace(summary, cases=tuple(replace(case, reference_file="") for case in summary.cases))
+    return summary
 
 
 def quick_cases(study: Study, cases: Sequence[Case]) -> Sequence[Case]:

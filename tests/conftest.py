@@ -1,0 +1,80 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import BACKBONE, SHAPE
+from hypothesis import HealthCheck, settings
+
+import pqnet
+from pqnet.cli import main
+from pqnet.workflows.phantom import write_phantoms
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tests state what the CPU does, bit for bit
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("PQNET_HOME", "nnUNet_raw", "nnUNet_preprocessed"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("PQNET_TEST_DATA"):
+        pytest.skip("PQNET_TEST_DATA is not set")
+    return Path(os.environ["PQNET_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    """Not to be changed; `dataset` is a copy that may be."""
+    folder = tmp_path_factory.mktemp("raw") / "Phantom"
+    write_phantoms(folder, 6, 2, SHAPE)
+    return folder
+
+
+@pytest.fixture
+def dataset(phantoms, tmp_path):
+    return Path(shutil.copytree(phantoms, tmp_path / "Phantom"))
+
+
+@pytest.fixture(scope="session")
+def trained_home(phantoms, tmp_path_factory):
+    home = tmp_path_factory.mktemp("trained")
+    pqnet.plan(phantoms, workspace=home, settings={"backbone": BACKBONE, "patch": [24, 32, 40], "pqan.stages": 2})
+    pqnet.train("Phantom", "3d_pqan", 0, steps=200, settings={"training.lr": 0.01}, workspace=home)
+    return home
+
+
+@pytest.fixture
+def trained(trained_home, tmp_path):
+    """A workspace in the default place, with one trained fold."""
+    return Path(shutil.copytree(trained_home, tmp_path / "pqnet_data"))
+
+
+@pytest.fixture(scope="session")
+def predictor(trained_home):
+    return pqnet.Predictor(workspace=trained_home)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit status, and returns all that it printed."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        try:
+            found = main([str(word) for word in words])
+        except SystemExit as ended:
+            found = ended.code
+        printed = "".join(capsys.readouterr())
+        assert found == status, printed
+        return printed
+
+    return run

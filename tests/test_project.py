@@ -1,0 +1,120 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+from pqnet.cli.commands import training_words
+from pqnet.cli.parser import VERBS
+from pqnet.errors import UsageError
+from pqnet.files import file_name, write_csv
+from pqnet.parallel import free_memory, in_threads
+from pqnet.workflows.doctor import known_problems
+from pqnet.workflows.job import seconds_of
+
+LAYERS = [
+    {"io"},
+    {"preprocessing", "networks"},
+    {"inference", "planning"},
+    {"evaluation"},
+    {"training"},
+    {"reporting"},
+    {"workflows"},
+    {"cli", "__init__", "__main__"},
+]
+
+
+def test_a_layer_imports_only_from_below():
+    def level(name):
+        return next((n for n, names in enumerate(LAYERS) if name in names), -1)
+
+    for path in (ROOT / "pqnet").rglob("*.py"):
+        own = path.relative_to(ROOT / "pqnet").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("pqnet."):
+                used = node.module.split(".")[1]
+                assert used == own or level(used) < max(level(own), 0) or own == "__main__", f"{path} imports {used}"
+
+
+def imported_by(*words):
+    code = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); from pqnet.cli import main; main()"
+    return set(subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True).stdout.split())
+
+
+def test_help_imports_no_library():
+    modules = imported_by("train", "--help")
+    assert "argparse" in modules
+    assert not modules & {"torch", "numpy", "pydantic"}
+
+
+def test_scoring_nifti_imports_neither_torch_nor_itk(dataset):
+    modules = imported_by("evaluate", "-r", dataset / "labelsTs", "-p", dataset / "labelsTs")
+    assert "1.000" in modules
+    assert not modules & {"torch", "SimpleITK"}
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_verb_has_help(cli, verb):
+    assert "usage" in cli(verb, "--help")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("BTCV 3d_pqan 0", ("BTCV", "3d_pqan", ["0"])),
+        ("4 2d_unet all", ("4", "2d_unet", ["all"])),
+        ("3d_pqan 0 1", (None, "3d_pqan", ["0", "1"])),
+        ("BTCV 2", ("BTCV", None, ["2"])),
+        ("BTCV pqan", ("BTCV", "pqan", [])),
+        ("all", (None, None, ["all"])),
+        ("", (None, None, [])),
+    ],
+)
+def test_training_words(words, expected):
+    assert training_words(words.split()) == expected
+
+
+def test_durations():
+    assert [seconds_of(text) for text in ("90s", "10m", "1h30m", "1.5 min", 7)] == [90, 600, 5400, 90, 7]
+    for text in ("10", "500ms", "soon"):
+        with pytest.raises(UsageError, match="unit"):
+            seconds_of(text)
+
+
+def test_names_never_form_a_path():
+    names = ["../up", "a/b", "a_b", "..", "", "C:\\x", "naïve name", "Liver", "liver"]
+    safe = [file_name(name) for name in names]
+    assert len(set(safe)) == len(names)
+    assert not any(set(name) & set("/\\:") or name.startswith(".") for name in safe)
+
+
+def test_csv_text_is_never_a_formula(tmp_path):
+    write_csv(tmp_path / "a.csv", [["=1+1", "@x", " -a", -1.5, float("nan"), "plain"]])
+    assert (tmp_path / "a.csv").read_text().strip() == "'=1+1,'@x,' -a,-1.5,,plain"
+
+
+def test_memory_limit_of_a_cluster_job_is_seen(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/memory.max").write_text("1000\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    assert free_memory(tmp_path, tmp_path / "membership") == 0
+    assert free_memory(tmp_path, tmp_path / "absent") > 1000
+
+
+def test_items_too_large_for_the_memory_run_one_at_a_time():
+    started = []
+    for n in in_threads(lambda n: started.append(n) or n, range(6), workers=4, cost=lambda n: 2**50):
+        assert started == list(range(n + 1))
+
+
+def test_doctor(cli, predictor):
+    assert "GFLOP/s" in cli("doctor")
+    problems = " ".join(known_problems("2.9.1", predictor.device, writable=False, disk_gib=0.1))
+    assert all(cause in problems for cause in ("torch 2.9", "PQNET_HOME", "less than 1 GB"))
+
+
+def test_demo(cli, tmp_path):
+    assert "mean of 3 cases" in cli("demo", "--time", "5s")
+    assert (tmp_path / "pqnet_demo/segs/previews/phantom_12.png").read_bytes().startswith(b"\x89PNG")

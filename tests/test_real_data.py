@@ -1,0 +1,96 @@
+"""Runs when PQNET_TEST_DATA names the folder of real data that docs/development.md describes."""
+
+import csv
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+import pqnet
+from pqnet.io.formats import read
+from pqnet.io.layouts import open_dataset
+from pqnet.planning.checks import check_dataset
+from pqnet.planning.planner import make_plan, recommend
+from pqnet.plans import Hardware
+
+REFUSED = {
+    "dcmqi/liver.dcm": "DICOM segmentation",
+    "highdicom/seg_image_ct_binary.dcm": "DICOM segmentation",
+    "highdicom/seg_image_ct_binary_overlap.dcm": "DICOM segmentation",
+    "highdicom/seg_image_ct_true_fractional.dcm": "DICOM segmentation",
+    "nibabel/analyze.hdr": "Analyze",
+    "nibabel/row_major.dconn.nii": "CIFTI",
+    "nifti-rs/complex/complex32.nii": "complex",
+    "pydicom/dicomdirtests/77654033/CT2": "uneven",
+    "pydicom/dicomdirtests/98892001/CT2N": "localiser",
+    "pydicom/rtstruct.dcm": "RTSTRUCT",
+    "pynrrd/BallBinary30x30x30_bz2.nrrd": "bzip2",
+    "pynrrd/test_simple4d_raw.nrrd": "cannot be read",
+    "slicerio/SegmentationOverlapping.seg.nrrd": "overlap",
+}
+TILTED = "dcm_qa_ct/Philips/S21610/S2010"
+
+
+def numbers(text):
+    return np.array(text.split(" x")[0].split(","), float)
+
+
+def test_every_format_file_is_read_rightly_or_refused_by_name(real_data):
+    with open(real_data / "formats/INDEX.tsv") as file:
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    for row in rows:
+        path = real_data / "formats" / row["path"]
+        if row["path"] in REFUSED:
+            with pytest.raises(pqnet.PqnetError, match=REFUSED[row["path"]]):
+                read(path)
+        elif row["path"] != TILTED:
+            volume, reader = read(path), "nib" if row["nib_affineRAS"] else "sitk"
+            columns = [0, 1, 3] if 1 in volume.shape else [0, 1, 2, 3]  # readers differ on one slice's thickness
+            expected = numbers(row[f"{reader}_affineRAS"]).reshape(3, 4)
+            if volume.oriented:
+                assert np.allclose(volume.affine[:3, columns], expected[:, columns], rtol=1e-3, atol=1e-3), path
+            if "PixelPaddingValue" not in row["peculiar"] and "rgb" not in row["path"]:
+                found = np.nanmin(volume.array), np.nanmax(volume.array)
+                assert np.allclose(found, numbers(row[f"{reader}_range"]), rtol=1e-3), path
+    assert len(rows) > 60
+
+
+def test_a_tilted_series_lies_where_its_slices_say(real_data):
+    volume = read(real_data / "formats" / TILTED)
+    assert np.allclose(volume.directions.T @ volume.directions, np.eye(3), atol=1e-5)
+    for path in (real_data / "formats" / TILTED).iterdir():
+        image = sitk.ReadImage(str(path))
+        bone = np.argwhere(sitk.GetArrayFromImage(image)[0] > 0).mean(0)
+        world = np.array(image.TransformContinuousIndexToPhysicalPoint([bone[1], bone[0], 0])) * (-1, -1, 1)
+        *place, z, _ = np.linalg.solve(volume.affine, [*world, 1])
+        assert np.allclose(np.argwhere(volume.array[0, :, :, round(z)] > 0).mean(0), place, atol=1)
+
+
+def test_compressed_dicom_equals_the_plain_file(real_data):
+    plain = read(real_data / "formats/pydicom/MR_small.dcm").array
+    for path in (real_data / "formats/pydicom").glob("MR_small_*"):
+        assert np.array_equal(read(path).array, plain), path
+
+
+def test_dicom_that_only_gdcm_decodes(real_data, monkeypatch):
+    series = real_data / "totalsegmentator/example_ct_dicom"
+    expected = read(series).array
+    monkeypatch.setattr("pydicom.pixels.decoders.base.Decoder.is_available", False)
+    assert np.array_equal(read(series).array, expected)
+
+
+def test_acdc(real_data):
+    survey = check_dataset(open_dataset(real_data / "ACDC"))
+    assert recommend(survey)[0] == "2d_mpsht" and len(survey.groups()) == 39  # patients 074 and 076 are one
+    assert all(case.spacing_mm[0] >= 5 for case in survey.facts)
+
+
+def test_btcv(real_data):
+    plan = make_plan(check_dataset(open_dataset(real_data / "BTCV")), "3d_pqan", Hardware())
+    assert plan.flips == () and plan.channels[0].window[0] == pytest.approx(-125, abs=1)
+
+
+def test_dice_equals_the_chaos_organisers(real_data, tmp_path):
+    folder = real_data / "chaos-metrics"
+    summary = pqnet.evaluate(folder / "label.nii.gz", folder / "sample_prediction.nii.gz", output=tmp_path)
+    assert summary.dice == pytest.approx(0.978, abs=5e-4)
