@@ -1,6 +1,8 @@
 """Check that MPSHT's ResNet and Transformer, with ImageNet weights, compute what timm's do.
 
-timm needs torchvision, so this runs in an environment of its own: pip install timm . && python benchmarks/against_timm.py
+timm needs torchvision, so this runs in an environment of its own:
+
+    pip install timm . && python benchmarks/against_timm.py
 """
 
 import timm

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -43,7 +44,7 @@ def main() -> None:
     else:
         trainer.on_train_start()
         trainer.on_train_end()
-    gaps = sorted(b - a for a, b in zip(ends, ends[1:], strict=False))
+    gaps = sorted(b - a for a, b in pairwise(ends))
     Path(report).write_text(json.dumps({"step_seconds": gaps[len(gaps) // 2] if gaps else None}))
 
 

@@ -98,7 +98,7 @@ class Augmentation(Record):
     rotation_probability: Share = 0.4
     scale: tuple[Positive, Positive] = (0.8, 1.25)
     scale_probability: Share = 0.4
-    bend_probability: Share = 0
+    bend_probability: Share = 0.3
     intensity_probability: Share = 0.2  # of each of noise, low resolution, contrast and gamma
 
 
@@ -113,7 +113,6 @@ class Training(Record):
     weight_decay: NonNegative = 0.05
     schedule: Literal["linear", "cosine", "poly"] = "linear"
     warmup: Share = 0.03
-    settling: Share = 0  # the last share of training, in which batch norm keeps the statistics that prediction uses
     gradient_clip: Positive | None = 2.0
     foreground_share: Share = 0.67  # of patches centred on a class
     cross_entropy_weight: NonNegative = 1
@@ -231,7 +230,7 @@ class Plan(Document):
 
 
 def flatten(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in content.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

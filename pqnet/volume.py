@@ -122,7 +122,7 @@ class Orientation:
         return tuple(per_axis[axis] for axis in self.axes)
 
     def _flipped(self, array: np.ndarray) -> np.ndarray:
-        return np.flip(array, [n - 3 for n in range(3) if self.flips[n]])
+        return np.flip(array, tuple(n - 3 for n in range(3) if self.flips[n]))
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         return self._flipped(np.moveaxis(array, [axis - 3 for axis in self.axes], [-3, -2, -1]))

@@ -248,7 +248,8 @@ def test_the_report_in_a_browser(page, tmp_path):
     if not browser:
         assert not os.environ.get("CI"), "CI installs Chromium"
         pytest.skip("Chromium is not installed")
-    probe = "<script>onload = () => document.body.dataset.shown = [...document.images].filter(i => i.naturalWidth > 500).length"
+    probe = "<script>onload = () => document.body.dataset.shown = "
+    probe += "[...document.images].filter(i => i.naturalWidth > 500).length"
     probe += " + ' ' + (document.documentElement.scrollWidth <= innerWidth)</script>"
     page.write_text(page.read_text(encoding="utf-8") + probe, encoding="utf-8")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"

@@ -86,7 +86,7 @@ def _train(parser: ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="DATASET CONFIGURATION FOLD",
-        help=f"each may be left out. CONFIGURATION is {CONFIGURATIONS}. FOLD is 0 to 4, several of them, or all for one "
+        help=f"each may be left out. CONFIGURATION is {CONFIGURATIONS}. FOLD is 0 to 4, several, or all for one "
         "training on every case; without it, all five folds are trained",
     )
     _length(parser)

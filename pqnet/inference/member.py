@@ -22,7 +22,7 @@ from pqnet.preprocessing.restore import Block, blocks, restore
 from pqnet.volume import Volume
 
 Quality = Literal["fast", "balanced", "best"]
-STEPS: dict[str, float] = {"fast": 0.9, "balanced": 0.6, "best": 0.4}
+STEPS: dict[str, float] = {"fast": 0.85, "balanced": 0.5, "best": 0.33}
 HOST_SUM_BYTES = 2**30
 TILE_BATCH_VOXELS = {"cpu": 2**18, "cuda": 2**23}
 TILE_BATCH_LOGITS = 2**28
@@ -50,9 +50,9 @@ class Member:
         self.window = Window(
             self._forward, plan.tile, effort.step, max(1, voxels // math.prod(plan.tile)), device, device
         )
-        self.locator = plan.locator and Member(
-            plan.locator, [under(LOCATOR, weights) for weights in folds], device, Effort.of()
-        )
+        self.locator: Member | None = None
+        if plan.locator:
+            self.locator = Member(plan.locator, [under(LOCATOR, weights) for weights in folds], device, Effort.of())
 
     def _forward(self, tiles: Tensor) -> Tensor:
         x = tiles.view(*tiles.shape[:2], *self.plan.patch)

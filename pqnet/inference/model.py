@@ -1,4 +1,4 @@
-"""A model: plans, weights and postprocessing. Its file is safetensors with JSON in the header, so nothing in it runs."""
+"""A model: plans, weights and postprocessing. Its file is safetensors with a JSON header: nothing in it runs."""
 
 import hashlib
 import json

@@ -15,7 +15,10 @@ from pqnet.labels import Labels
 from pqnet.volume import LPS_TO_RAS, Volume
 
 # DICOM lets these be empty but not absent; anonymisers often remove them.
-REQUIRED = "PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTime ReferringPhysicianName"
+REQUIRED = (
+    "PatientID PatientName PatientBirthDate PatientSex "
+    "AccessionNumber StudyID StudyDate StudyTime ReferringPhysicianName"
+)
 
 
 def write_seg(path: Path, mask: Volume, labels: Labels) -> None:
@@ -41,7 +44,11 @@ def write_seg(path: Path, mask: Volume, labels: Labels) -> None:
         for source in sources:
             for tag in REQUIRED.split():
                 source.setdefault(tag, "")
-        places = [np.append(frame.position, 1) for file in mask.header.series.files for frame in dicom.frames_of(file)]
+        places = [
+            np.append(np.array(frame.position), 1)
+            for file in mask.header.series.files
+            for frame in dicom.frames_of(file)
+        ]
         slices = np.rint(np.linalg.solve(LPS_TO_RAS @ mask.affine, np.array(places).T)[2]).astype(int)
         ids = mask.array[0].T[slices]
         if labels.exclusive:

@@ -99,7 +99,7 @@ def find_series(files: Iterable[Path]) -> tuple[list[Series], dict[Path, str]]:
                     others[path] = reason
                     continue
                 facing = tuple(round(float(value)) for value in header.get("ImageOrientationPatient") or ())
-                key = (str(header.SeriesInstanceUID), header.Rows, header.Columns, facing)
+                key: tuple[object, ...] = (str(header.SeriesInstanceUID), header.Rows, header.Columns, facing)
                 kept = (
                     "PatientID",
                     "PatientName",
@@ -120,8 +120,8 @@ def find_series(files: Iterable[Path]) -> tuple[list[Series], dict[Path, str]]:
             others[next(iter(members.values()))[0]] = "a localiser"
             continue
         beside = next((damaged[path.parent] for path, _ in members.values() if path.parent in damaged), None)
-        problem = (
-            beside and f"the damaged file {beside.name} in its folder may be a slice. Export it again, or remove it."
-        )
+        problem = None
+        if beside:
+            problem = f"the damaged file {beside.name} in its folder may be a slice. Export it again, or remove it."
         found.append(_series(members, key, problem))
     return found, others

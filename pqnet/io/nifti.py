@@ -1,7 +1,6 @@
 """NIfTI-1 and NIfTI-2, single files and pairs. nibabel parses the header; isal inflates and checks the voxels."""
 
 import math
-from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,9 +19,8 @@ MAX_HEADER_BYTES = 2**28
 SCANNER = 1
 
 
-def _open(path: Path, mode: Literal["rb", "wb"]) -> BufferedIOBase:
-    stream: BufferedIOBase = igzip.open(path, mode, 1) if path.suffix.lower() == ".gz" else path.open(mode)
-    return stream
+def _open(path: Path, mode: Literal["rb", "wb"]) -> Any:
+    return igzip.open(path, mode, 1) if path.suffix.lower() == ".gz" else path.open(mode)
 
 
 def _voxel_file(path: Path) -> Path:

@@ -90,7 +90,7 @@ def _found_labels(dataset: Dataset, facts: Sequence[CaseFacts], named: dict[str,
     names = {value: name for name, value in named.items()}
     if ids and ids[-1] == len(dataset.usual_names):
         names = dict(enumerate(dataset.usual_names, 1))
-    classes = {names.get(value, f"label_{value}"): (value,) for value in ids}
+    classes: dict[str, tuple[int, ...]] = {names.get(value, f"label_{value}"): (value,) for value in ids}
     return Labels(classes=classes) if 0 < len(classes) <= MAX_CLASSES else None
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -96,7 +97,7 @@ def _measure(case: Case, ids_by_name: Mapping[str, int]) -> CaseFacts:
     before = stamp(case.sources)
     scan, labelled = (
         tolerant(read_scan)(case.images),
-        tolerant(lambda source: read_mask(source, ids_by_name))(case.label),
+        tolerant(partial(read_mask, ids_by_name=ids_by_name))(case.label),
     )
     if isinstance(scan, PqnetError) or isinstance(labelled, PqnetError):
         raise PqnetError("\n".join(str(part) for part in (scan, labelled) if isinstance(part, PqnetError)))

@@ -162,7 +162,7 @@ def _sized_plan(survey: Survey, configuration: str, hardware: Hardware, geometry
         **{f"channel {n} ({channel.name})": why for n, (channel, why) in enumerate(channels)},
         "crop": "to the body, which holds every label" if geometry.crop else "none, as labels reach into the padding",
         "spacing": f"{by(spacing.tolist())} {unit}: {why_spacing}",
-        "patch": f"{by(patch.tolist())}, batch {batch}: what {hardware} trains quickly; {coverage:.0%} of a median scan",
+        "patch": f"{by(patch.tolist())}, batch {batch}: sized for {hardware}; {coverage:.0%} of a median scan",
         "network": why_network,
         "flips": why_flips,
         "length": f"{steps} steps: {PASSES} passes over the data, kept between {budget.steps[0]} and {budget.steps[1]}",
@@ -215,7 +215,10 @@ def make_plan(survey: Survey, configuration: str, hardware: Hardware) -> Plan:
     overview = replace(budget, coverage=1 / 2, voxels_across=0.5)
     locator = _fitting_plan(survey, "3d_unet", hardware, measure_geometry(survey, dims), overview)
     margin = REGION_MARGIN_VOXELS * min(plan.preprocessing.spacing_mm) + 2 * max(locator.preprocessing.spacing_mm)
-    reason = f"a U-Net at {by(locator.preprocessing.spacing_mm)} mm finds the structures; PQAN segments within {margin:.0f} mm of them"
+    reason = (
+        f"a U-Net at {by(locator.preprocessing.spacing_mm)} mm finds the structures; "
+        f"PQAN segments within {margin:.0f} mm of them"
+    )
     return plan.replace(
         locator=locator,
         preprocessing=plan.preprocessing.replace(region_margin_mm=round(margin, 6)),

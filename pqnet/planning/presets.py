@@ -21,7 +21,7 @@ def _pqan(plan: Plan, survey: Survey) -> Plan:
         for c in plan.channels
     )
     backbone = Backbone(
-        strides=((1, 1, 1), *[(2, 2, 2)] * 5),
+        strides=((1, 1, 1), (2, 2, 2), (2, 2, 2), (2, 2, 2), (2, 2, 2), (2, 2, 2)),
         kernels=((3, 3, 3),) * 6,
         widths=(16, 32, 64, 128, 256, 320),
         blocks=(1, 2, 2, 2, 2, 2),
@@ -66,7 +66,9 @@ def _mpsht(plan: Plan, survey: Survey) -> Plan:
         warmup=0,
         gradient_clip=None,
         foreground_share=0,
-        augmentation=Augmentation(rotation_probability=0.5, scale_probability=0, intensity_probability=0),
+        augmentation=Augmentation(
+            rotation_probability=0.5, scale_probability=0, bend_probability=0, intensity_probability=0
+        ),
         checks=30,
         keep="best",
         imagenet=True,

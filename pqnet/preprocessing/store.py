@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -56,10 +57,10 @@ def _write(stored: StoredCase, plan: Plan, device: torch.device) -> None:
         grid = prepared.placement.grid
         codes = np.zeros(grid, np.uint8) if mask is None else prepare_labels(mask, prepared.placement, plan, device)
     arrays = {"image": prepared.image.numpy(), "codes": codes, "centres": _centres(codes), "fill": prepared.fill}
-    with atomic(stored.folder) as partial:
-        partial.mkdir()
+    with atomic(stored.folder) as folder:
+        folder.mkdir()
         for name, array in arrays.items():
-            np.save(partial / f"{name}.npy", array)
+            np.save(folder / f"{name}.npy", array)
 
 
 def fill_store(
@@ -80,7 +81,7 @@ def fill_store(
             shutil.rmtree(old)
     problems = []
     with Progress("preprocessing") as progress:
-        work = tolerant(lambda one: _write(one, plan, device))
+        work = tolerant(partial(_write, plan=plan, device=device))
         for n, outcome in enumerate(in_threads(work, missing, cost=lambda one: memory_cost(one.case.images)), 1):
             progress.show(n / len(missing))
             if isinstance(outcome, PqnetError):

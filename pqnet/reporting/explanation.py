@@ -60,7 +60,7 @@ def _sampling_points(member: Member, case: PreparedCase, z: int, heat: np.ndarra
     for n, axes in enumerate(panels):
         show_plane(axes, tile[0].numpy(), np.percentile(tile[0], [0.5, 99.5]).tolist())
         axes.plot(*points[: n + 1].transpose(2, 0, 1), color="#ffd866", linewidth=1)
-        axes.scatter(*points[n].T, s=12, color=class_colour(3), zorder=3)
+        axes.scatter(points[n, :, 0], points[n, :, 1], s=12, color=class_colour(3), zorder=3)
     return figure
 
 

@@ -48,7 +48,8 @@ class Batches:
         if self.resident is not None:
             image, codes = self.resident[draw.case]
             return draw, image[:, *draw.box], codes[draw.box]
-        parts = (torch.from_numpy(self.cases[draw.case].array(name)[..., *draw.box]) for name in ("image", "codes"))
+        image, codes = (torch.from_numpy(self.cases[draw.case].array(name)) for name in ("image", "codes"))
+        parts = image[:, *draw.box], codes[draw.box]
         pinned = self.device.type == "cuda"
         image, codes = (torch.empty(part.shape, dtype=part.dtype, pin_memory=pinned).copy_(part) for part in parts)
         return draw, image, codes

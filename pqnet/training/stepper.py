@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from pqnet.console import say
 from pqnet.devices import compute_dtype, mixed_precision, process_count
-from pqnet.networks.blocks import BatchNorm
 from pqnet.plans import Plan
 from pqnet.training.batches import Batch
 from pqnet.training.optimiser import Optimiser
@@ -24,7 +23,7 @@ class Stepper:
         self._rate = torch.zeros((), device=device)
         self._totals = torch.zeros(3 + 2 * len(plan.labels.classes), device=device)
         self._to_record = device.type == "cuda" and plan.training.cuda_graph and process_count() == 1
-        self._warm_ups, self._settled = 0, False
+        self._warm_ups = 0
         self._graph: tuple[torch.cuda.CUDAGraph, Batch] | None = None
 
     def _compute(self, batch: Batch) -> None:
@@ -58,15 +57,6 @@ class Stepper:
         except RuntimeError as error:
             say(f"Training without a CUDA graph, which could not be recorded: {str(error).splitlines()[0]}")
 
-    def settle(self) -> None:
-        """From now on normalise with the running statistics, so that the weights adapt to what prediction does."""
-        if not self._settled:
-            for module in self.network.modules():
-                if isinstance(module, BatchNorm):
-                    module.eval()
-            self._settled, self._warm_ups = True, 0
-            self._to_record, self._graph = self._to_record or self._graph is not None, None
-
     def __call__(self, batch: Batch, rate: float) -> None:
         self._rate.fill_(rate)
         if self._to_record and self._warm_ups < WARM_UP_STEPS:
@@ -82,7 +72,7 @@ class Stepper:
         self._graph[0].replay()
 
     def collect(self) -> tuple[int, int, float, Tensor]:
-        """Since the last call: steps, steps taken, summed loss, and (2, classes) terms of Dice. Waits for the device."""
+        """Steps, steps taken, summed loss and (2, classes) terms of Dice since the last call. Waits for the device."""
         totals = self._totals.to("cpu", copy=True)
         self._totals.zero_()
         return int(totals[0]), int(totals[1]), float(totals[2]), totals[3:].view(2, -1)

@@ -23,7 +23,6 @@ from pqnet.training.schedule import Schedule
 from pqnet.training.stepper import Stepper
 
 LOG_ENTRIES = 100
-SETTLE_AFTER_STEPS = 80  # the running statistics must have forgotten their first values
 HOPELESS_STEPS = 50  # skipped in a row; float16 may skip a dozen while it finds its scale
 
 Check = Callable[[Weights], dict[str, float]]
@@ -108,9 +107,8 @@ class Trainer:
             weights = self._weights()
             dice = check(weights)
         mean = float(np.mean(list(dice.values()) or [0]))
-        say(
-            f"step {self.schedule.step}: whole-volume Dice {mean:.3f} ({', '.join(f'{n} {d:.2f}' for n, d in dice.items())})"
-        )
+        by_class = ", ".join(f"{name} {value:.2f}" for name, value in dice.items())
+        say(f"step {self.schedule.step}: whole-volume Dice {mean:.3f} ({by_class})")
         self._log(volume_dice=dice)
         if self.plan.training.keep == "best" and mean > self.best_dice:
             self.best, self.best_dice = weights, mean
@@ -124,8 +122,6 @@ class Trainer:
         ):
             while schedule.progress < 1:
                 rate = learning_rate(settings, schedule.progress)
-                if schedule.progress > 1 - settings.settling and schedule.step >= SETTLE_AFTER_STEPS:
-                    self.stepper.settle()
                 self.stepper(next(batches), rate)
                 stop = schedule.advance(requested.is_set())
                 if schedule.passed(LOG_ENTRIES) or schedule.step == 1:

@@ -113,7 +113,7 @@ def load_imagenet(network: nn.Module, plan: Plan, files: Sequence[Path] = ()) ->
             raise PqnetError(f"{path} is no safetensors file ({error}): {WITHOUT_IMAGENET}.") from error
         for name, tensor in tensors.items():
             for pattern, replacement in RENAMES:
-                name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+                name = re.sub(pattern, replacement, name)
             given[name] = adapt_stem(tensor, 3, len(plan.channels)) if name == "stem.conv.weight" else tensor
     wanted = {name: live for name, live in network.state_dict().items() if name.startswith(FROM_IMAGENET)}
     if missing := [name for name, live in wanted.items() if given.get(name, torch.empty(0)).shape != live.shape]:

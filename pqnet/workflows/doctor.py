@@ -44,15 +44,13 @@ def _timed_convolution(device: torch.device) -> str:
 
 def known_problems(torch_version: str, device: torch.device, writable: bool, disk_gib: float) -> list[str]:
     found = {
-        "torch 2.9 has very slow 3D convolutions under mixed precision. Install 2.11 or later.": torch_version.startswith(
-            "2.9."
-        ),
-        "this machine has an NVIDIA driver, but torch sees no GPU. Install a CUDA build of torch that the driver supports.": (
+        "torch 2.9 has very slow 3D convolutions. Install 2.11 or later.": torch_version.startswith("2.9."),
+        "there is an NVIDIA driver, but torch sees no GPU. Install a CUDA build of torch that the driver supports.": (
             bool(shutil.which("nvidia-smi"))
             and not torch.cuda.is_available()
             and "CUDA_VISIBLE_DEVICES" not in os.environ
         ),
-        f"torch uses {torch.get_num_threads()} threads on {cores()} cores, which is very slow. Unset OMP_NUM_THREADS.": (
+        f"torch runs {torch.get_num_threads()} threads on {cores()} cores, which is slow. Unset OMP_NUM_THREADS.": (
             device.type == "cpu" and torch.get_num_threads() > cores()
         ),
         "less than 2 GB of memory is free. Close other programs, or ask the cluster for more.": free_memory() < 2 * GIB,

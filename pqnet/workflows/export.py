@@ -46,7 +46,7 @@ def _description(model: Model) -> dict[str, object]:
             "scan's own mean and deviation. rescale_to_0_1: by its minimum and maximum. rgb_to_0_1: divide by 255.",
             "Resample to spacing_mm, or to the input's size if resize: by area to shrink, linearly to enlarge.",
             "Pad with the normalised minimum, run overlapping tiles, and average their logits with Gaussian weights.",
-            "Resample the logits back linearly. softmax: take the id of the largest. sigmoid: paint in order where above 0.",
+            "Resample the logits back. softmax: take the largest one's id. sigmoid: paint in order where above 0.",
             "For each class in keep_largest, keep only its largest connected component.",
         ],
         **plan.model_dump(mode="json", include={"channels", "preprocessing", "flips"}),

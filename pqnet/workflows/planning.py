@@ -125,9 +125,7 @@ def plan(
                     raise UsageError(
                         f"{study.plan_path(configuration)} was edited or trained on. Pass --replan to replace it."
                     )
-                say(
-                    f"Keeping {study.plan_path(configuration)}, which was chosen, edited or trained on; --replan replaces it."
-                )
+                say(f"Keeping {study.plan_path(configuration)} (chosen, edited or trained on); --replan replaces it.")
                 made = _still_fitting(study, kept)
             else:
                 say(f"Plan of {configuration} for {hardware}:")

@@ -96,9 +96,9 @@ def select(dataset: str | None = None, configurations: Sequence[str] = (), devic
     names = list(configurations or validated)
     folds = sorted(set.intersection(*(validated.get(name, set()) for name in names))) if names else []
     if not folds:
-        have = "; ".join(f"{name}: {' '.join(sorted(have))}" for name, have in validated.items()) or "none"
+        listed = "; ".join(f"{name}: {' '.join(sorted(have))}" for name, have in validated.items()) or "none"
         raise UsageError(
-            f"selecting needs a validated fold that all configurations share; there are: {have}. Train one."
+            f"selecting needs a validated fold that all configurations share; there are: {listed}. Train one."
         )
     splits = study.folds(folds)
     summaries: dict[tuple[str, ...], Summary] = {(name,): pooled(study, [name], splits, chosen) for name in names}
