@@ -25,7 +25,15 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
             f"'{device}' was asked for, but torch sees {torch.cuda.device_count()} GPUs. "
             "Run `pqnet doctor`, or use -device cpu."
         )
-    return torch.device("cuda", device.index or 0)
+    device = torch.device("cuda", device.index or 0)
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        raise UsageError(
+            f"torch cannot compute on {device}: {str(error).splitlines()[0]}. Free the GPU, install a build of torch "
+            "that supports it, or use -device cpu."
+        ) from error
+    return device
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

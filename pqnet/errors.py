@@ -1,5 +1,6 @@
 """Failures that a user can mend. The command line prints them without a traceback."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -23,10 +24,14 @@ class Problems(PqnetError):
 
 @contextmanager
 def about(subject: object) -> Iterator[None]:
-    """Name the case or file in any failure raised inside."""
+    """Name the case or file in any failure raised inside, and turn a lack of memory into such a failure."""
     try:
         yield
     except PqnetError as error:
         raise PqnetError(f"{subject}: {error}") from error
-    except MemoryError as error:
-        raise PqnetError(f"{subject}: out of memory. Crop the scan or use a machine with more memory.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        raise PqnetError(
+            f"{subject}: out of memory. Free some, crop the scan, or use another device or a larger machine."
+        ) from error

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from pqnet.errors import PqnetError, UsageError
+from pqnet.errors import PqnetError, UsageError, about
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -22,12 +22,13 @@ def exit_status(command: Callable[[], object]) -> int:
     """0 done, 1 failed, 2 wrong usage. Expected failures print no traceback."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        command()
-    except (PqnetError, OSError) as error:
+        with about("pqnet"):
+            command()
+    except PqnetError as error:
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error.__cause__, UsageError) else 1
+    except OSError as error:
         print(f"pqnet: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except MemoryError:
-        print("pqnet: out of memory. Use a machine with more, or plan a coarser spacing.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("pqnet: stopped. What was finished is kept.", file=sys.stderr)

@@ -222,3 +222,16 @@ def test_datasets_are_found_by_number_and_name(cli, dataset, monkeypatch):
     monkeypatch.setenv("nnUNet_raw", "elsewhere")
     for name in (42, "Belly", "Dataset042_Belly"):
         assert "6 labelled cases" in cli("check", "-d", name)
+
+
+@pytest.mark.parametrize(("coloured", "channels"), [(0, 1), (1, 3)])
+def test_grey_saved_as_rgb_follows_the_other_pictures(coloured, channels):
+    for n in range(3):
+        pixels = np.random.default_rng(n).integers(0, 255, (20, 30, 3 if n < coloured else 1), np.uint8)
+        for kind, content in (
+            ("images", np.broadcast_to(pixels, (20, 30, 3))),
+            ("labels", np.tri(20, 30, dtype=np.uint8)),
+        ):
+            Path("Set", kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(content).save(f"Set/{kind}/{n}.png")
+    assert len(survey("Set").channels) == channels

@@ -11,6 +11,7 @@ from helpers import SHAPE, dice, load, save
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, RLELossless, generate_uid
 
 from pqnet.errors import PqnetError
+from pqnet.io.dicom_series import find_series
 from pqnet.io.formats import read
 from pqnet.volume import Orientation, on_grid_of
 from pqnet.workflows.phantom import phantom
@@ -147,3 +148,12 @@ def test_training_on_dicom_keeps_patients_together_and_identifiers_out(cli):
     everything = printed + "".join(str(path) + path.read_text(errors="ignore") for path in kept)
     assert not [word for word in IDENTIFIERS if word in everything]
     assert nib.load(next(Path("pqnet_data").rglob("a.nii.gz"))).shape == SHAPE
+
+
+def test_identifiers_are_found_however_a_folder_spells_them(scan):
+    write_series("ct", scan, slices=range(2), SpecificCharacterSet="ISO_IR 192", PatientName="Müller^Li")
+    Path("ct/LOCKFILE").touch()
+    (series,) = find_series(Path("ct").iterdir())[0]
+    for name in ("Muller", "Mu\u0308ller_ct", "li_2", "born 1970-02-03", "pid-778899"):
+        assert series.safe_name(name) == series.pseudonym
+    assert series.safe_name("liver_2") == "liver_2" and series.problem is None

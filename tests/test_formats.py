@@ -253,3 +253,13 @@ def test_oversized_files_are_refused_under_a_memory_cap():
     for name, cause in causes.items():
         assert any(f"bad/{name}." in line and cause in line for line in done.stderr.splitlines()), done.stderr
     assert done.returncode == 1 and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("target", ["b.nii", "b.hdr", "b.nrrd", "b.mha"])
+@pytest.mark.parametrize("source", ["plain.nii", "pair.hdr", "raw.nrrd"])
+def test_a_volume_can_be_written_in_another_format(source, target):
+    WRITERS[source](Path(source))
+    write(target, read(source))
+    assert np.allclose(itk_affine(sitk.ReadImage(target)), AFFINE, atol=1e-3) and np.array_equal(
+        read(target).array[0], VOXELS
+    )

@@ -43,6 +43,7 @@ def survey_of(geometries, classes=3, thickness=9.0, channels=1):
             box=shape,
             oriented=True,
             calibrated=True,
+            grey=False,
             ranges=[HU] * channels,
             classes=dict.fromkeys(range(1, classes + 1), facts),
             segments={},

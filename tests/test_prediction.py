@@ -14,7 +14,9 @@ from helpers import ORIENTATIONS, SHAPE, dice, load, rewrite, save
 import pqnet
 from pqnet.inference.model import Model
 from pqnet.inference.postprocessing import keep_largest
+from pqnet.inference.prediction import Certainty, assess
 from pqnet.io.overlays import overlay
+from pqnet.preprocessing.restore import Block
 from pqnet.workflows.phantom import phantom
 
 SCAN, TRUTH = phantom(30, SHAPE)
@@ -263,3 +265,32 @@ def test_a_damaged_model_is_refused(cli, predictor):
     for damaged in (data[:-100], data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:]):
         Path("m.pqnet").write_bytes(damaged)
         assert "damaged" in cli("predict", "-m", "m.pqnet", "-i", "imgs", "-o", "segs", status=1)
+
+
+def test_outdated_results_do_not_pass_for_current_ones(cli, trained):
+    scans("a.nii", "b.nii")
+    cli("predict", "-i", "imgs", "-o", "segs", "--per-class", "--uncertainty")
+    cli("predict", "-i", "imgs", "-o", "segs")
+    assert Path("segs/uncertainty/a.nii").exists()
+    rewrite("imgs/a.nii", lambda image: image + 1)
+    rewrite("imgs/b.nii", lambda image: image * 0)
+    assert "b.nii is an earlier" in cli("predict", "-i", "imgs", "-o", "segs", status=1)
+    assert not Path("segs/uncertainty/a.nii").exists() and not Path("segs/classes/a").exists()
+    assert [line[0] for line in Path("segs/volumes.csv").read_text().splitlines()[1:]] == ["a"]
+
+
+@pytest.mark.parametrize(("logit", "doubtful"), [(-0.2, True), (-9, False)])
+def test_an_empty_mask_is_doubtful_if_it_was_a_near_thing(predictor, logit, doubtful):
+    plan = predictor.model.plan.replace(expected_classes=())
+    certainty = Certainty(plan.labels)
+    certainty.add(Block((), (), torch.tensor([0.0, logit, -20, -20, -20, -20]).view(6, 1, 1, 1)))
+    assert bool(assess(SCAN, TRUTH * 0, certainty, plan, None).doubts) == doubtful
+
+
+def test_a_full_device_is_a_message(cli, trained, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    scans("a.nii")
+    monkeypatch.setattr("pqnet.networks.unet.UNet.forward", full)
+    assert "a: out of memory" in cli("predict", "-i", "imgs", "-o", "segs", status=1)

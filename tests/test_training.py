@@ -1,7 +1,9 @@
 import itertools
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from helpers import CPU, TINY, edit_json, load, rewrite, same_weights
 import pqnet
 from pqnet.evaluation.summary import Summary
 from pqnet.inference.model import Model
-from pqnet.plans import Plan
+from pqnet.plans import Hardware, Plan
 from pqnet.training.batches import Batches
 from pqnet.training.run import Run
 from pqnet.workflows.study import Study
@@ -198,3 +200,22 @@ def test_which_model_predicts(cli, planned):
     assert "Finished: 1 all" in cli("predict", "-c", "2d_unet", "-f", 4, "-i", ".", "-o", "segs", status=2)
     shutil.copytree(RESULTS, RESULTS.with_name("Second"))
     assert "Phantom, Second" in cli("predict", "-i", ".", "-o", "segs", status=2)
+
+
+def test_overwrite_continues_its_own_interrupted_training(cli, planned):
+    words = ("train", 0, "--steps", 6, "--overwrite")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "pqnet.training.trainer._stop_requests", lambda: nullcontext(SimpleNamespace(is_set=lambda: True))
+        )
+        with pytest.raises(pqnet.PqnetError, match="stopped at step 1"):
+            pqnet.train(folds=0, steps=6, overwrite=True)
+    assert "Continuing from step 1" in cli(*words)
+    assert "Continuing" not in cli(*words)
+
+
+def test_a_start_that_saved_nothing_does_not_fix_the_plan(cli, dataset, monkeypatch):
+    cli("plan", "-d", dataset)
+    cli("train", 0, "--time", "0.001s", status=2)
+    monkeypatch.setattr("pqnet.workflows.planning.hardware_of", lambda device: Hardware(gpu_memory_gb=24))
+    assert "but for a GPU" in cli("train", 0, "--time", "0.001s", status=2)

@@ -87,7 +87,7 @@ def test_a_cascade_trains_and_predicts_as_one(cli, dataset, monkeypatch):
     assert dice(predictor.predict(scan).mask.array[0] > 0, truth > 0) > 0.8
     member = predictor.members[0]
     for located, share in ((truth, 0.5), (truth * (truth != 2), 1), (truth * 0, 1)):
-        monkeypatch.setattr(member.locator, "mask", lambda scan, located=located: located)
+        monkeypatch.setattr(member.locator, "segment", lambda scan, located=located: located)
         seen = np.prod(member.prepare(scan).placement.grid) / truth.size
         assert seen == pytest.approx(share, abs=0.2)
 

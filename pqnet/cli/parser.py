@@ -73,7 +73,9 @@ def _plan(parser: ArgumentParser) -> None:
         "--gpu-memory", "-gpu_memory_target", type=float, metavar="GB", help="plan for a GPU of this size"
     )
     parser.add_argument("--preset", choices=["default", "paper"], default="default", help="paper: the published recipe")
-    parser.add_argument("--split", choices=["synapse", "acdc", "flare"], help="a paper's fixed split, as fold 0")
+    parser.add_argument(
+        "--split", choices=["synapse", "acdc", "flare", "none"], help="a paper's fixed split as fold 0, until `none`"
+    )
     _flag(parser, "--imagenet", help="plan MPSHT at full size, to start from ImageNet weights")
     _settings(parser)
     _flag(parser, "--replan", "--clean", help="replace a plan that was edited or trained on")

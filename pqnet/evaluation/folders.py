@@ -16,6 +16,8 @@ from pqnet.io.results import results_in
 from pqnet.labels import Labels
 from pqnet.parallel import in_threads, tolerant
 
+PAIR_BYTES = 2**30  # for two whole-body masks; they compress too well for a file's size to tell
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -40,7 +42,7 @@ def score_pairs(pairs: Sequence[Pair], labels: Labels | None, tolerance_mm: floa
 
     outcomes = []
     with Progress("scoring") as progress:
-        for outcome in in_threads(tolerant(score), pairs):
+        for outcome in in_threads(tolerant(score), pairs, cost=lambda pair: PAIR_BYTES):
             outcomes.append(outcome)
             progress.show(len(outcomes) / len(pairs))
     if problems := [str(outcome) for outcome in outcomes if isinstance(outcome, PqnetError)]:

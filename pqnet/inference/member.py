@@ -13,6 +13,7 @@ from torch import Tensor
 from pqnet.devices import free_bytes, mixed_precision
 from pqnet.errors import PqnetError, UsageError
 from pqnet.inference.model import LOCATOR, Weights, load_network, under
+from pqnet.inference.prediction import Certainty, Probabilities
 from pqnet.inference.window import Window
 from pqnet.labels import id_boxes
 from pqnet.networks import for_prediction
@@ -69,7 +70,7 @@ class Member:
     def prepare(self, scan: Volume) -> PreparedCase:
         region = None
         if self.locator:
-            located, labels = self.locator.mask(scan), self.plan.labels
+            located, labels = self.locator.segment(scan), self.plan.labels
             present = id_boxes(located).keys()
             # A locator that missed a structure would cut it off, so then the whole scan is segmented.
             if all(present & set(labels.classes.get(name, ())) for name in self.plan.expected_classes):
@@ -87,6 +88,24 @@ class Member:
             yield block
 
     @torch.inference_mode()
-    def mask(self, scan: Volume) -> np.ndarray:
+    def segment(
+        self, scan: Volume, certainty: Certainty | None = None, dense: Probabilities | None = None, share: float = 1
+    ) -> np.ndarray:
+        """The mask on the scan's grid. Also adds to `certainty`, and adds `share` of the probabilities to `dense`."""
+
+        def observed(case: PreparedCase) -> Iterator[Block]:
+            for block in self.blocks(case):
+                if certainty:
+                    certainty.add(block)
+                if dense:
+                    dense.add(case.placement, block, share)
+                yield block
+
         case = self.prepare(scan)
-        return restore(case.placement, self.blocks(case), self.plan.labels)
+        return restore(case.placement, observed(case), self.plan.labels)
+
+    def move_sums_to_host(self) -> bool:
+        """Leave only the network on the device. Returns whether that changed anything."""
+        moved = self.window.store.type != "cpu"
+        self.window.store = torch.device("cpu")
+        return bool(self.locator and self.locator.move_sums_to_host()) or moved

@@ -1,13 +1,15 @@
 """The folder of results: masks, what else was asked for, and a record of which files pqnet wrote."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from pqnet.errors import Problems, UsageError
+from pqnet.errors import PqnetError, Problems, UsageError
 from pqnet.files import digest, file_name, write_csv
 from pqnet.inference.prediction import Prediction, uncertainty
 from pqnet.io import formats
@@ -30,6 +32,10 @@ class Extras:
     preview: bool = False
     dicom_seg: bool = False
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, wanted in vars(self).items() if wanted)
+
 
 def _checksum(path: Path) -> str:
     return digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in formats.files_of(path) if file.exists()])
@@ -49,13 +55,39 @@ class OutputFolder:
         return self.path / RECORDS / f"{mask.name}.json"
 
     def _key(self, sources: Sequence[Source]) -> str:
-        return digest(self.settings_key, self.extras, stamp(sources))
+        return digest(self.settings_key, stamp(sources))
+
+    def _earlier(self, case: str, sources: Sequence[Source]) -> CaseResult | None:
+        mask = self.mask_path(case, sources)
+        return CaseResult.load(self._record(mask)) if mask.exists() and self._record(mask).exists() else None
 
     def finished(self, case: str, sources: Sequence[Source]) -> CaseResult | None:
-        """The earlier result, if the same model and settings made it from the same input."""
-        mask = self.mask_path(case, sources)
-        result = CaseResult.load(self._record(mask)) if mask.exists() and self._record(mask).exists() else None
-        return result if result and result.checksum and result.key == self._key(sources) else None
+        """The earlier result, if the same model and settings made all that is wanted from the same input."""
+        result = self._earlier(case, sources)
+        whole = result and result.checksum and set(self.extras.names) <= set(result.extras)
+        return result if result and whole and result.key == self._key(sources) else None
+
+    @contextmanager
+    def replacing(self, case: str, sources: Sequence[Source]) -> Iterator[None]:
+        """If the case fails, an outdated mask of it is kept, but no longer counts as a result."""
+        try:
+            yield
+        except PqnetError as error:
+            earlier = self._earlier(case, sources)
+            if earlier is None or earlier.key == self._key(sources):
+                raise
+            earlier.replace(checksum=None).save(self._record(self.path / earlier.file))
+            raise PqnetError(f"{error} {self.path / earlier.file} is an earlier model's or scan's.") from error
+
+    def _remove_extras(self, case: str, source: Source) -> None:
+        for kind in ("classes", "probabilities"):
+            shutil.rmtree(self.path / kind / case, ignore_errors=True)
+        for kind, ending in {
+            "uncertainty": formats.output_ending(source, floats=True),
+            "previews": ".png",
+            "dicom_seg": ".dcm",
+        }.items():
+            (self.path / kind / (case + ending)).unlink(missing_ok=True)
 
     def check_safe(self, inputs: Mapping[str, Sequence[Source]], to_write: Sequence[str], overwrite: bool) -> None:
         """Inputs are never replaced. Other files that pqnet did not write, or that were edited, only if asked."""
@@ -65,9 +97,9 @@ class OutputFolder:
                 if place.parent == home or any(place.is_relative_to(home / name) for name in SUBFOLDERS):
                     raise UsageError(f"the input {file} lies in the output folder. Give -o a folder of its own.")
         foreign = []
-        for mask in (self.mask_path(case, inputs[case]) for case in to_write):
-            record = self._record(mask)
-            if mask.exists() and not (record.exists() and CaseResult.load(record).checksum in (None, _checksum(mask))):
+        for case in to_write:
+            mask, earlier = self.mask_path(case, inputs[case]), self._earlier(case, inputs[case])
+            if mask.exists() and not (earlier and earlier.checksum in (None, _checksum(mask))):
                 foreign.append(str(mask))
         if foreign and not overwrite:
             raise Problems(
@@ -102,11 +134,14 @@ class OutputFolder:
             file=mask.name,
             key=self._key(sources),
             checksum=None,
+            extras=self.extras.names,
             labels=self.labels,
             volumes_ml=prediction.volumes_ml,
             confidence=prediction.confidence,
             doubts=prediction.doubts,
         )
+        if (earlier := self._earlier(case, sources)) and earlier.key != result.key:
+            self._remove_extras(case, sources[0])
         result.save(self._record(mask))
         formats.write(mask, prediction.mask)
         self._write_extras(case, sources[0], scan, prediction)

@@ -11,7 +11,8 @@ import torch
 from pqnet.files import writing
 from pqnet.labels import Labels, id_boxes
 from pqnet.plans import Plan
-from pqnet.preprocessing.restore import BLOCK_VALUES, Block
+from pqnet.preprocessing.prepare import Placement
+from pqnet.preprocessing.restore import BLOCK_VALUES, Block, block_probabilities
 from pqnet.volume import Volume
 
 DOUBTFUL_BELOW = 0.75
@@ -40,6 +41,11 @@ class Probabilities:
             file.flush()
             self.array = np.memmap(file, np.float16, "r+", shape=tuple(shape)).transpose(np.argsort(self._order))
 
+    def add(self, placement: Placement, block: Block, share: float) -> None:
+        cropped = placement.orientation.apply(self.array)[:, *placement.box]
+        for part, values in block_probabilities(block, self.labels):
+            cropped[:, *part] += values * share
+
     def mask(self) -> np.ndarray:
         mask = np.zeros_like(np.asarray(self.array[0]), self.labels.dtype)
         for part in slabs_of(self.array):
@@ -66,11 +72,23 @@ def uncertainty(probabilities: np.ndarray, labels: Labels) -> np.ndarray:
     return result
 
 
-def expected_overlap(block: Block, labels: Labels) -> np.ndarray:
-    """(2, classes): the numerator and denominator of Dice, were the truth drawn from the network's probabilities."""
-    p = labels.probabilities(block.logits).flatten(1)
-    chosen = labels.chosen(p).to(p.dtype)
-    return torch.stack([2 * torch.linalg.vecdot(p, chosen), p.sum(1) + chosen.sum(1)]).cpu().numpy()
+class Certainty:
+    """Each class's Dice, were the truth drawn from the network's own probabilities."""
+
+    def __init__(self, labels: Labels) -> None:
+        self.labels, self._terms = labels, np.zeros((2, len(labels.classes)))
+        self.highest = 0.0  # of any class anywhere: how near an empty mask came to holding something
+
+    def add(self, block: Block) -> None:
+        p = self.labels.probabilities(block.logits).flatten(1)
+        chosen = self.labels.chosen(p).to(p.dtype)
+        self._terms += torch.stack([2 * torch.linalg.vecdot(p, chosen), p.sum(1) + chosen.sum(1)]).cpu().numpy()
+        self.highest = max(self.highest, float(p.max()))
+
+    @property
+    def dice(self) -> np.ndarray:
+        ratio: np.ndarray = self._terms[0] / np.maximum(self._terms[1], 1e-9)
+        return ratio
 
 
 def _geometry_doubts(scan: Volume, plan: Plan) -> Iterator[str]:
@@ -81,7 +99,7 @@ def _geometry_doubts(scan: Volume, plan: Plan) -> Iterator[str]:
 
 
 def assess(
-    scan: Volume, mask: np.ndarray, overlap: np.ndarray, plan: Plan, probabilities: np.ndarray | None
+    scan: Volume, mask: np.ndarray, certainty: Certainty, plan: Plan, probabilities: np.ndarray | None
 ) -> Prediction:
     labels = plan.labels
     per_id = {value: int(np.count_nonzero(mask[box] == value)) for value, box in id_boxes(mask).items()}
@@ -89,9 +107,9 @@ def assess(
     voxel_ml = abs(float(np.linalg.det(scan.affine[:3, :3]))) / 1000
     sized = scan.calibrated and 1 not in scan.shape
     missing: Sequence[str] = [name for name in plan.expected_classes if voxels.get(name) == 0]
-    dice = dict(zip(labels.names, (overlap[0] / np.maximum(overlap[1], 1e-9)).tolist(), strict=True))
+    dice = dict(zip(labels.names, certainty.dice.tolist(), strict=True))
     judged = [dice[name] for name in labels.names if voxels[name]] + [0.0] * len(missing)
-    confidence = float(np.mean(judged)) if judged else 1.0
+    confidence = float(np.mean(judged)) if judged else 1 - certainty.highest
     doubts = [
         *([f"confidence below {DOUBTFUL_BELOW}"] if confidence < DOUBTFUL_BELOW else []),
         *([f"no {', '.join(missing)} found"] if missing else []),

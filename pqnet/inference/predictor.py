@@ -1,6 +1,5 @@
 """Segment arrays, volumes and folders of files."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from queue import SimpleQueue
@@ -18,7 +17,7 @@ from pqnet.inference.member import Effort, Member, Quality
 from pqnet.inference.model import Model
 from pqnet.inference.outputs import SUBFOLDERS, Extras, OutputFolder
 from pqnet.inference.postprocessing import keep_largest
-from pqnet.inference.prediction import Prediction, Probabilities, assess, expected_overlap
+from pqnet.inference.prediction import Certainty, Prediction, Probabilities, assess
 from pqnet.intensities import check_range
 from pqnet.io.discovery import find_inputs
 from pqnet.io.formats import Source
@@ -26,7 +25,6 @@ from pqnet.io.loading import memory_cost, read_scan, usable_scan
 from pqnet.io.results import CaseResult
 from pqnet.parallel import cores, in_threads, tolerant
 from pqnet.preprocessing.prepare import with_channels
-from pqnet.preprocessing.restore import block_mask, block_probabilities
 from pqnet.volume import Volume
 
 
@@ -61,6 +59,9 @@ class Predictor:
         if any(fold.pretrained for fold in self.model.manifest.folds):
             raise UsageError("this model is pre-trained only and knows no classes. Give it to pqnet_train --init.")
         self.members = self._members_on(self.device)
+        self._idle: SimpleQueue[list[Member]] = SimpleQueue()  # the networks of each device that is free
+        self._idle.put(self.members)
+        self._loaded = 1
         every = self.device.type == "cuda" and device in (None, "cuda")
         self.devices = [torch.device("cuda", n) for n in range(torch.cuda.device_count())] if every else [self.device]
 
@@ -71,17 +72,11 @@ class Predictor:
             for group in self.model.members()
         ]
 
-    def _on(self, device: torch.device) -> "Predictor":
-        twin = copy.copy(self)
-        twin.device, twin.members = device, self._members_on(device)
-        return twin
-
     def predict_array(self, array: np.ndarray, affine: np.ndarray) -> np.ndarray:
         """Label ids for an (i, j, k) or (channels, i, j, k) array. `affine` takes (i, j, k) to RAS millimetres."""
         array = np.asarray(array)
-        mask: np.ndarray = self.predict(
-            Volume(array[None] if array.ndim == 3 else array, np.array(affine, float))
-        ).mask.array[0]
+        scan = Volume(array[None] if array.ndim == 3 else array, np.array(affine, float))
+        mask: np.ndarray = self.predict(scan).mask.array[0]
         return mask
 
     def accepted(self, scan: Volume) -> Volume:
@@ -94,40 +89,24 @@ class Predictor:
 
     def predict(self, scan: Volume, probabilities: bool = False, scratch: Path | None = None) -> Prediction:
         """Probabilities are kept in a temporary file, in `scratch` if given."""
-        scan = self.accepted(scan)
-        while True:
-            try:
-                return self._segment(scan, probabilities, scratch)
-            except torch.OutOfMemoryError as error:
-                windows = [part.window for member in self.members for part in (member, member.locator) if part]
-                if all(window.store.type == "cpu" for window in windows):
-                    raise PqnetError(
-                        "one tile does not fit the device's memory. Free it, or use -device cpu."
-                    ) from error
-            for window in windows:
-                window.store = torch.device("cpu")
-
-    @torch.inference_mode()
-    def _segment(self, scan: Volume, keep_probabilities: bool, scratch: Path | None) -> Prediction:
-        labels, alone = self.model.labels, len(self.members) == 1
+        scan, labels = self.accepted(scan), self.model.labels
         # Configurations work on different grids, so an ensemble can meet only on the scan's own.
-        dense = Probabilities(scan, labels, scratch) if keep_probabilities or not alone else None
-        overlap = np.zeros((2, len(labels.classes)))
-        for member in self.members:
-            case = member.prepare(scan)
-            orientation, box = case.placement.orientation, case.placement.box
-            oriented = np.zeros(case.placement.shape, labels.dtype)
-            for block in member.blocks(case):
-                overlap += expected_overlap(block, labels)
-                if alone:
-                    oriented[box][block.box] = block_mask(block, labels)
-                if dense:
-                    for part, values in block_probabilities(block, labels):
-                        orientation.apply(dense.array)[:, *box][:, *part] += values / len(self.members)
-        mask = dense.mask() if dense and not alone else orientation.undo(oriented)
+        dense = Probabilities(scan, labels, scratch) if probabilities or len(self.members) > 1 else None
+        members, certainty = self._idle.get(), Certainty(labels)
+        try:
+            masks = [member.segment(scan, certainty, dense, 1 / len(members)) for member in members]
+        except torch.OutOfMemoryError:
+            if not sum(member.move_sums_to_host() for member in members):
+                raise
+            masks = []
+        finally:
+            self._idle.put(members)
+        if not masks:
+            return self.predict(scan, probabilities, scratch)
+        mask = dense.mask() if dense and masks[1:] else masks[0]
         if self.model.manifest.keep_largest:
             mask = keep_largest(mask, labels, self.model.manifest.keep_largest)
-        return assess(scan, mask, overlap, self.model.plan, dense.array if dense and keep_probabilities else None)
+        return assess(scan, mask, certainty, self.model.plan, dense.array if dense and probabilities else None)
 
     def predict_files(
         self,
@@ -171,23 +150,19 @@ class Predictor:
         names, problems = [name for name in mine if name not in results], list(problems)
         folder.check_safe(cases, names, overwrite)
         output.mkdir(parents=True, exist_ok=True)
-        devices = [self, *map(self._on, self.devices[1 : len(names)])]
-        free: SimpleQueue[Predictor] = SimpleQueue()
-        for predictor in devices:
-            free.put(predictor)
+        for device in self.devices[self._loaded : len(names)]:
+            self._idle.put(self._members_on(device))
+            self._loaded += 1
 
         def segment(name: str) -> CaseResult:
-            scan = read_scan(cases[name])
-            with about(name):
-                predictor = free.get()
-                try:
-                    prediction = predictor.predict(scan, extras.probabilities or extras.uncertainty, output)
-                finally:
-                    free.put(predictor)
-                return folder.write(name, cases[name], scan, prediction)
+            with folder.replacing(name, cases[name]):
+                scan = read_scan(cases[name])
+                with about(name):
+                    prediction = self.predict(scan, extras.probabilities or extras.uncertainty, output)
+                    return folder.write(name, cases[name], scan, prediction)
 
         # While each device computes one case, the other threads read or write theirs.
-        threads = len(devices) + (1 if self.device.type == "cpu" else max(2, min(cores() // 2, 8)))
+        threads = self._loaded + (1 if self.device.type == "cpu" else max(2, min(cores() // 2, 8)))
         with Progress("predicting") as progress:
             for outcome in in_threads(tolerant(segment), names, threads, lambda name: memory_cost(cases[name])):
                 if isinstance(outcome, PqnetError):
@@ -199,6 +174,8 @@ class Predictor:
                         say(f"Look at {outcome.case}: {'; '.join(outcome.doubts)}.")
         if results:
             folder.write_volumes()
+        if names and (output / "summary.json").exists():
+            say(f"The scores in {output} are those of earlier masks. Run pqnet_evaluate again.")
         if problems:
             raise Problems(f"wrote {len(results)} masks to {output}", problems)
         return [results[name] for name in mine]

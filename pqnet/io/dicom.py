@@ -1,7 +1,6 @@
 """One DICOM series, of single or multi-frame files, as a volume."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -149,15 +148,14 @@ def _straighten(array: np.ndarray, affine: np.ndarray, shifts: np.ndarray) -> tu
 def read_series(series: Series) -> Volume:
     if series.problem:
         raise PqnetError(series.problem)
-    with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote values, such as names
-        described = {path: frames_of(path) for path in series.files}
-        frames, affine, shifts = _stack([frame for found in described.values() for frame in found])
-        size = frames[0].size
-        check_size((*size[:2], len(frames)), size[2])
-        places = {(frame.path, frame.index): n for n, frame in enumerate(frames)}
-        array = np.empty((size[2], len(frames), size[1], size[0]), np.float32)
-        for path, found in described.items():
-            array[:, [places[path, frame.index] for frame in found]] = np.moveaxis(_decode(path, found), -1, 0)
+    described = {path: frames_of(path) for path in series.files}
+    frames, affine, shifts = _stack([frame for found in described.values() for frame in found])
+    size = frames[0].size
+    check_size((*size[:2], len(frames)), size[2])
+    places = {(frame.path, frame.index): n for n, frame in enumerate(frames)}
+    array = np.empty((size[2], len(frames), size[1], size[0]), np.float32)
+    for path, found in described.items():
+        array[:, [places[path, frame.index] for frame in found]] = np.moveaxis(_decode(path, found), -1, 0)
     tilted = bool(np.abs(shifts).max() > 0.25)
     if tilted:
         array, affine = _straighten(array, affine, shifts)

@@ -1,6 +1,5 @@
 """Masks as DICOM-SEG, which refers to the source series. Needs the `dicom` extra."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -39,39 +38,36 @@ def write_seg(path: Path, mask: Volume, labels: Labels) -> None:
         )
         for number, name in enumerate(labels.names, 1)
     ]
-    with warnings.catch_warnings(action="ignore"):  # they quote values, such as names
-        sources = [read_dataset(file) for file in mask.header.series.files]
-        for source in sources:
-            for tag in REQUIRED.split():
-                source.setdefault(tag, "")
-        places = [
-            np.append(np.array(frame.position), 1)
-            for file in mask.header.series.files
-            for frame in dicom.frames_of(file)
-        ]
-        slices = np.rint(np.linalg.solve(LPS_TO_RAS @ mask.affine, np.array(places).T)[2]).astype(int)
-        ids = mask.array[0].T[slices]
-        if labels.exclusive:
-            pixels = labels.encode(ids)
-        else:
-            pixels = np.stack([labels.region(ids, name) for name in labels.names], -1)
-        try:
-            segmentation = hd.seg.Segmentation(
-                sources,
-                pixels,
-                "BINARY",
-                segments,
-                series_instance_uid=hd.UID(),
-                series_number=300,
-                sop_instance_uid=hd.UID(),
-                instance_number=1,
-                manufacturer="pqnet",
-                manufacturer_model_name="pqnet",
-                software_versions=__version__,
-                device_serial_number="0",
-                specific_character_set="ISO_IR 192",
-            )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise PqnetError(f"the series lacks what DICOM-SEG needs ({error}). Leave out --dicom-seg.") from error
-        with atomic(path) as partial:
-            segmentation.save_as(partial)
+    sources = [read_dataset(file) for file in mask.header.series.files]
+    for source in sources:
+        for tag in REQUIRED.split():
+            source.setdefault(tag, "")
+    places = [
+        np.append(np.array(frame.position), 1) for file in mask.header.series.files for frame in dicom.frames_of(file)
+    ]
+    slices = np.rint(np.linalg.solve(LPS_TO_RAS @ mask.affine, np.array(places).T)[2]).astype(int)
+    ids = mask.array[0].T[slices]
+    if labels.exclusive:
+        pixels = labels.encode(ids)
+    else:
+        pixels = np.stack([labels.region(ids, name) for name in labels.names], -1)
+    try:
+        segmentation = hd.seg.Segmentation(
+            sources,
+            pixels,
+            "BINARY",
+            segments,
+            series_instance_uid=hd.UID(),
+            series_number=300,
+            sop_instance_uid=hd.UID(),
+            instance_number=1,
+            manufacturer="pqnet",
+            manufacturer_model_name="pqnet",
+            software_versions=__version__,
+            device_serial_number="0",
+            specific_character_set="ISO_IR 192",
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise PqnetError(f"the series lacks what DICOM-SEG needs ({error}). Leave out --dicom-seg.") from error
+    with atomic(path) as partial:
+        segmentation.save_as(partial)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Any
 
 from pqnet.files import digest
 
+IDENTIFIERS = ("PatientID", "PatientBirthDate", "AccessionNumber")
 NOT_SCANS = {"SEG": "a DICOM segmentation", "RTDOSE": "a dose grid"}
 
 
@@ -30,12 +32,16 @@ class Series:
     def safe_name(self, name: str) -> str:
         """`name`, unless it holds the patient's name, id, birth date or accession number."""
         words = " ".join(["", *_words(name), ""])
-        revealing = (f" {item} " in words or (len(item) > 3 and item in words) for item in self.identifiers)
+        revealing = (
+            f" {item} " in words or (len(item) > 3 and item.replace(" ", "") in words.replace(" ", ""))
+            for item in self.identifiers
+        )
         return self.pseudonym if any(revealing) else name
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.casefold())
+    bare = "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(c))
+    return re.findall(r"[^\W_]+", bare)
 
 
 def _looks_like_dicom(start: bytes) -> bool:
@@ -43,9 +49,16 @@ def _looks_like_dicom(start: bytes) -> bool:
     return start[128:] == b"DICM" or (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\0")
 
 
+def _name_pattern(path: Path) -> tuple[Path, str]:
+    """What the names of one series' files have in common."""
+    return path.parent, re.sub(r"[\da-fA-F]+", "0", path.name)
+
+
 def read_dataset(path: Path, pixels: bool = False) -> Any:
     import pydicom
 
+    # Their warnings quote values, such as names. A filter that is lifted again would race between threads.
+    warnings.filterwarnings("ignore", module=r"(pydicom|highdicom)\b")
     return pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
 
 
@@ -63,9 +76,7 @@ def _why_not_a_scan(header: Any) -> str | None:
 def _series(members: dict[str, tuple[Path, Any]], key: tuple[object, ...], problem: str | None) -> Series:
     files = tuple(sorted(path for path, _ in members.values()))
     header = next(iter(members.values()))[1]
-    whole = [
-        " ".join(_words(str(header.get(tag) or ""))) for tag in ("PatientID", "PatientBirthDate", "AccessionNumber")
-    ]
+    whole = [" ".join(_words(str(header.get(tag) or ""))) for tag in IDENTIFIERS]
     names = [word for word in _words(str(header.get("PatientName") or "")) if len(word) > 1]
     number = re.sub(r"\D", "", str(header.get("SeriesNumber") or "0"))
     return Series(
@@ -82,34 +93,31 @@ def _series(members: dict[str, tuple[Path, Any]], key: tuple[object, ...], probl
 def find_series(files: Iterable[Path]) -> tuple[list[Series], dict[Path, str]]:
     """The series among `files`, and what each other DICOM file is."""
     groups: dict[tuple[object, ...], dict[str, tuple[Path, Any]]] = defaultdict(dict)
-    others, damaged = {}, {}
+    others, damaged, empty = {}, {}, {}
     for path in files:
         with path.open("rb") as file:
             start = file.read(132)
         if not _looks_like_dicom(start):
             if len(start) < 132 and not any(start):  # all that a failed copy may leave of a slice
-                damaged[path.parent] = path
+                empty[_name_pattern(path)] = path
             continue
         try:
-            with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote values, such as names
-                header = read_dataset(path)
-                if "SeriesInstanceUID" not in header and "DirectoryRecordSequence" not in header:
-                    raise EOFError
-                if reason := _why_not_a_scan(header):
-                    others[path] = reason
-                    continue
-                facing = tuple(round(float(value)) for value in header.get("ImageOrientationPatient") or ())
-                key: tuple[object, ...] = (str(header.SeriesInstanceUID), header.Rows, header.Columns, facing)
-                kept = (
-                    "PatientID",
-                    "PatientName",
-                    "PatientBirthDate",
-                    "AccessionNumber",
-                    "SeriesNumber",
-                    "StudyInstanceUID",
-                )
-                instance = str(header.get("SOPInstanceUID", path)) + str(header.get("ImagePositionPatient"))
-                groups[key].setdefault(instance, (path, {tag: header.get(tag) for tag in kept}))  # a copy counts once
+            header = read_dataset(path)
+            if "SeriesInstanceUID" not in header and "DirectoryRecordSequence" not in header:
+                raise EOFError
+            if reason := _why_not_a_scan(header):
+                others[path] = reason
+                continue
+            facing = tuple(round(float(value)) for value in header.get("ImageOrientationPatient") or ())
+            key: tuple[object, ...] = (str(header.SeriesInstanceUID), header.Rows, header.Columns, facing)
+            instance = str(header.get("SOPInstanceUID", path)) + str(header.get("ImagePositionPatient"))
+            groups[key].setdefault(
+                instance,
+                (
+                    path,
+                    {tag: header.get(tag) for tag in (*IDENTIFIERS, "PatientName", "SeriesNumber", "StudyInstanceUID")},
+                ),
+            )  # a copy counts once
         except Exception:  # a damaged header fails in any of many ways
             others[path] = "a damaged DICOM file"
             damaged[path.parent] = path
@@ -119,7 +127,8 @@ def find_series(files: Iterable[Path]) -> tuple[list[Series], dict[Path, str]]:
         if len(members) == 1 and any(other[0] == key[0] and len(groups[other]) > 2 for other in groups):
             others[next(iter(members.values()))[0]] = "a localiser"
             continue
-        beside = next((damaged[path.parent] for path, _ in members.values() if path.parent in damaged), None)
+        suspects = (damaged.get(path.parent) or empty.get(_name_pattern(path)) for path, _ in members.values())
+        beside = next(filter(None, suspects), None)
         problem = None
         if beside:
             problem = f"the damaged file {beside.name} in its folder may be a slice. Export it again, or remove it."

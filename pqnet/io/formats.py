@@ -91,7 +91,10 @@ def read(source: Source | str, as_labels: bool = False) -> Volume:
             ) from error
 
 
-def write(path: Path, volume: Volume) -> None:
-    """Write a one-channel volume: in the format that its grid was read from, or as NIfTI."""
+def write(path: str | Path, volume: Volume) -> None:
+    """Write a one-channel volume in the format that the ending names, with its own header if it was read from that."""
+    path = Path(path)
+    if MODULES.get(split_name(path)[1], "neuro") == "neuro" or len(volume.array) > 1:
+        raise PqnetError(f"cannot write {path}. Give one channel, and an ending such as .nii.gz, .nrrd or .mha.")
     with atomic(path) as partial:
         _module(path).write(partial, volume)

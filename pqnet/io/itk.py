@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ from pqnet.limits import check_size
 from pqnet.volume import LPS_TO_RAS, MILLIMETRES, Volume
 
 MAX_HEADER_LINES = 50_000
+
+
+@dataclass(frozen=True)
+class Header:
+    dims: int
 
 
 def _is_nrrd(path: Path) -> bool:
@@ -109,19 +115,16 @@ def read(path: Path, as_labels: bool) -> Volume:
     affine[:dims, :dims], affine[:dims, 3] = direction * spacing, origin
     unit = fields.get("spaceunits", fields.get("units", "mm")).replace('"', " ").split()[:1]
     affine[:dims] *= MILLIMETRES.get("".join(unit), 1)
-    header = {"direction": direction.ravel().tolist(), "spacing": np.linalg.norm(affine[:dims, :dims], axis=0).tolist()}
-    header["origin"] = affine[:dims, 3].tolist()
     oriented = dims == 3 and (not _is_nrrd(path) or "spacedirections" in fields)
-    return Volume(array, LPS_TO_RAS @ affine, header, oriented=oriented, segments=segments)
+    return Volume(array, LPS_TO_RAS @ affine, Header(dims), oriented=oriented, segments=segments)
 
 
 def write(path: Path, volume: Volume) -> None:
-    assert isinstance(volume.header, dict)
-    voxels = volume.array[0].T
-    image = sitk.GetImageFromArray(voxels if len(volume.header["spacing"]) == 3 else voxels[0])
-    image.SetSpacing(volume.header["spacing"])
-    image.SetOrigin(volume.header["origin"])
-    image.SetDirection(volume.header["direction"])
+    dims, voxels = volume.header.dims if isinstance(volume.header, Header) else 3, volume.array[0].T
+    image = sitk.GetImageFromArray(voxels if dims == 3 else voxels[0])
+    image.SetSpacing(volume.spacing_mm[:dims].tolist())
+    image.SetOrigin((LPS_TO_RAS @ volume.affine)[:dims, 3].tolist())
+    image.SetDirection((LPS_TO_RAS[:3, :3] @ volume.directions)[:dims, :dims].ravel().tolist())
     written = path.with_suffix(path.suffix.lower())  # ITK's writers know lower-case endings only
     try:
         sitk.WriteImage(image, str(written), useCompression=True, compressionLevel=1)

@@ -123,8 +123,10 @@ def write(path: Path, volume: Volume) -> None:
     header.set_data_dtype(voxels.dtype)
     header.set_slope_inter(1, 0)
     header.set_data_offset(0 if companions(path) else header.single_vox_offset)
-    with _open(path, "wb") as file:
-        file.write(header.binaryblock + bytes(4))
+    header["magic"] = header.pair_magic if companions(path) else header.single_magic
+    if companions(path):
+        with _open(path, "wb") as file:
+            file.write(header.binaryblock + bytes(4))
     with _open(_voxel_file(path), "wb") as file:
         if not companions(path):
             file.write(header.binaryblock + bytes(4))

@@ -79,6 +79,8 @@ def write(path: Path, volume: Volume) -> None:
     if not _is_tiff(path):
         if voxels.dtype.itemsize > (2 if path.suffix.lower() == ".png" else 1):
             raise PqnetError(f"{path.suffix} cannot hold label ids this large. Give the scans as TIFF.")
+        if len(voxels) > 1:
+            raise PqnetError(f"{path.suffix} holds one slice, not {len(voxels)}. Write a TIFF or NIfTI file.")
         Image.fromarray(voxels[0]).save(path)
         return
     x, y, z = volume.spacing_mm.tolist()

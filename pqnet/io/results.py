@@ -12,7 +12,8 @@ class CaseResult(Document):
     case: str
     file: str  # the mask's name in the folder
     key: str  # of the model, the settings and the input
-    checksum: str | None  # of the mask; None while the case is being written
+    checksum: str | None  # of the mask; None while the case is being written, or if it is outdated
+    extras: tuple[str, ...]
     labels: Labels
     volumes_ml: dict[str, float | None]
     confidence: float

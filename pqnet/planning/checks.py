@@ -1,8 +1,9 @@
 """Read a whole dataset, work out what it does not say of itself, and report all that is wrong in one pass."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from statistics import mode
 
 import numpy as np
 
@@ -121,7 +122,9 @@ def _geometry_problems(cases: dict[str, CaseFacts]) -> Iterator[str]:
 
 
 def _channel_problems(cases: dict[str, CaseFacts], channels: Sequence[str]) -> Iterator[str]:
-    complete = {name: case for name, case in cases.items() if len(case.ranges) == len(channels)}
+    complete = {
+        name: case for name, case in cases.items() if len(channels) in (len(case.ranges), 1 if case.grey else 0)
+    }
     for name in cases.keys() - complete.keys():
         yield (
             f"{name}: has {len(cases[name].ranges)} channels, colours or time points, but the dataset has "
@@ -148,7 +151,7 @@ def check_dataset(dataset: Dataset, earlier: Fingerprint | None = None) -> Surve
         fingerprint, unreadable = take_fingerprint(dataset, named := found, fingerprint)
     cases = fingerprint.cases
     labels = dataset.labels or _found_labels(dataset, list(cases.values()), named)
-    count = Counter(len(case.ranges) for case in cases.values()).most_common(1)[0][0] if cases else 1
+    count = mode([len(case.ranges) for case in cases.values() if not case.grey] or [1])
     channels = dataset.channels or tuple(f"channel_{n}" for n in range(count))
     problems = [*dataset.problems, *unreadable, *_channel_problems(cases, channels), *_geometry_problems(cases)]
     if labels:

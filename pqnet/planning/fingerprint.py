@@ -48,6 +48,7 @@ class CaseFacts(Record):
     box: tuple[int, ...]  # the shape without surrounding air or padding
     oriented: bool
     calibrated: bool
+    grey: bool  # RGB with equal colours, which may count as one channel or as three
     ranges: tuple[Range, ...]  # per channel
     classes: dict[int, ClassFacts]  # by label id
     segments: dict[int, str]  # as the label file names them
@@ -102,7 +103,7 @@ def _measure(case: Case, ids_by_name: Mapping[str, int]) -> CaseFacts:
     if isinstance(scan, PqnetError) or isinstance(labelled, PqnetError):
         raise PqnetError("\n".join(str(part) for part in (scan, labelled) if isinstance(part, PqnetError)))
     orientation = Orientation.canonical(scan)
-    image = orientation.apply(scan.array[:1] if len(case.images) == 1 and is_grey(scan) else scan.array)
+    image = orientation.apply(scan.array)
     spacing = np.array(orientation.reorder(scan.spacing_mm.tolist()))
     with about(case.label):
         mask = np.ascontiguousarray(orientation.apply(on_grid_of(scan, labelled)[0]))
@@ -123,6 +124,7 @@ def _measure(case: Case, ids_by_name: Mapping[str, int]) -> CaseFacts:
         box=box_shape(content),
         oriented=scan.oriented,
         calibrated=scan.calibrated,
+        grey=len(case.images) == 1 and is_grey(scan),
         ranges=tuple(value_range(channel) for channel in image),
         classes={value: _class_facts(mask[box] == value, box, image, content, spacing) for value, box in boxes.items()},
         segments=dict(labelled.segments),

@@ -10,17 +10,19 @@ import numpy as np
 import torch
 
 from pqnet.console import Progress
+from pqnet.devices import free_bytes
 from pqnet.errors import PqnetError, Problems, about
 from pqnet.files import atomic, digest, remove_partial
 from pqnet.io.dataset import Case
 from pqnet.io.loading import memory_cost, read_mask_for, read_scan
 from pqnet.labels import IGNORED, id_boxes
-from pqnet.parallel import in_threads, tolerant
+from pqnet.parallel import cores, in_threads, tolerant
 from pqnet.plans import Plan
 from pqnet.preprocessing.prepare import prepare, prepare_labels
 
 STORE_FORMAT = 1
 CENTRES_PER_CLASS = 1000
+DEVICE_BYTES_PER_CASE = 2**30
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,10 @@ def fill_store(
     for old in folder.glob("*-*"):
         if old.name.partition("-")[0] in outdated:
             shutil.rmtree(old)
-    problems = []
+    problems, workers = [], min(cores(), 16, max(1, free_bytes(device) // DEVICE_BYTES_PER_CASE))
     with Progress("preprocessing") as progress:
         work = tolerant(partial(_write, plan=plan, device=device))
-        for n, outcome in enumerate(in_threads(work, missing, cost=lambda one: memory_cost(one.case.images)), 1):
+        for n, outcome in enumerate(in_threads(work, missing, workers, lambda one: memory_cost(one.case.images)), 1):
             progress.show(n / len(missing))
             if isinstance(outcome, PqnetError):
                 problems.append(str(outcome))

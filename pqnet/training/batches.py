@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pqnet.devices import free_bytes, process_count, process_rank, send
 from pqnet.parallel import cores, in_threads
+from pqnet.planning.topology import GIB, training_gb
 from pqnet.plans import Plan
 from pqnet.preprocessing.store import StoredCase
 from pqnet.training.augmentation import corrupt, vary_intensity, warp
@@ -37,7 +38,8 @@ class Batches:
         ]
         self.annotated = torch.tensor(known, device=device)
         size = int(self.sampler.shapes.prod(1).sum()) * (2 * len(plan.channels) + 1)
-        room = free_bytes(device) / 3 if plan.training.resident_gb is None else plan.training.resident_gb * 2**30
+        free, limit = free_bytes(device), plan.training.resident_gb
+        room = min(free / 3, free - training_gb(plan) * GIB) if limit is None else limit * GIB
         self.resident = [self._load(case) for case in cases] if size <= room else None
 
     def _load(self, case: StoredCase) -> tuple[Tensor, Tensor]:

@@ -137,7 +137,6 @@ class Optimiser:
             **{f"mean.{name}": view for name, view in zip(self._names, means, strict=True)},
             **{f"square.{name}": view for name, view in zip(self._names, squares, strict=False)},
             "taken": self.taken,
-            "loss_scale": self.loss_scale,
         }
 
 

@@ -3,14 +3,15 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
+from pqnet.devices import process_rank
 from pqnet.errors import PqnetError
 from pqnet.files import digest, remove_partial, write_text, writing
 from pqnet.inference.model import Weights, load_tensors, save_tensors
@@ -72,18 +73,35 @@ class Run:
         begun = any(path.exists() for run in (self, self.locator) for path in (run.model, run.checkpoint))
         return RunRecord.load(self.folder / "run.json") if begun else None
 
+    def _lock(self) -> BaseFileLock:
+        return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
+
+    def claim(self) -> RunRecord | None:
+        """As `record`, but also for a training that is running and has saved nothing yet."""
+        if not (self.folder / "run.json").exists():
+            return None
+        try:
+            with self._lock().acquire(blocking=False):
+                return self.record()
+        except Timeout:
+            return RunRecord.load(self.folder / "run.json")
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise PqnetError(f"another process is training {self.folder}. Wait for it, or stop it.") from None
-        try:
+        """The first of a training's processes holds the lock for all."""
+        with ExitStack() as held:
+            if process_rank() == 0:
+                self.folder.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    held.enter_context(self._lock().acquire(timeout=1))
+                except Timeout:
+                    raise PqnetError(f"another process is training {self.folder}. Wait for it, or stop it.") from None
             yield
-        finally:
-            lock.release()
+
+    def continues(self, record: RunRecord) -> bool:
+        """Whether this very training was interrupted here."""
+        earlier = self.record()
+        return earlier is not None and earlier.key == record.key and not self.model.exists()
 
     def clear(self) -> None:
         """The model goes first, so that a half-cleared run cannot pass for a finished one."""

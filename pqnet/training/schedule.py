@@ -20,7 +20,7 @@ def _deadline(settings: Training) -> float:
 
 
 def check_time_left(settings: Training, spent: float) -> None:
-    if spent >= _deadline(settings):
+    if spent >= _deadline(settings) and process_rank() == 0:  # only its clock counts
         raise UsageError(f"getting ready took {spent:.0f} s, which leaves no time to train. Give a longer --time.")
 
 

@@ -1,5 +1,7 @@
 """One training step. On a single GPU it is recorded once and then replayed as a CUDA graph."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +21,8 @@ class Stepper:
         self._forward: nn.Module = network
         if process_count() > 1:
             devices = [device] if device.type == "cuda" else None
-            self._forward = nn.parallel.DistributedDataParallel(network, devices, broadcast_buffers=False)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name needs torch 2.13
+                self._forward = nn.parallel.DistributedDataParallel(network, devices, broadcast_buffers=False)
         self._rate = torch.zeros((), device=device)
         self._totals = torch.zeros(3 + 2 * len(plan.labels.classes), device=device)
         self._to_record = device.type == "cuda" and plan.training.cuda_graph and process_count() == 1
@@ -51,7 +54,7 @@ class Stepper:
         graph, inputs = torch.cuda.CUDAGraph(), Batch(*(part.clone() for part in batch))
         try:
             # The threads that stream data go on pinning memory meanwhile.
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device), capture_error_mode="thread_local"):
                 self._compute(inputs)
             self._graph = graph, inputs
         except RuntimeError as error:

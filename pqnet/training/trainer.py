@@ -105,7 +105,11 @@ class Trainer:
     def _check(self, check: Check) -> None:
         with self.schedule.paused():
             weights = self._weights()
-            dice = check(weights)
+            try:
+                dice = check(weights)
+            except PqnetError as error:  # such as too little memory beside the training; not worth losing it for
+                say(f"step {self.schedule.step}: no whole-volume Dice: {error}")
+                return
         mean = float(np.mean(list(dice.values()) or [0]))
         by_class = ", ".join(f"{name} {value:.2f}" for name, value in dice.items())
         say(f"step {self.schedule.step}: whole-volume Dice {mean:.3f} ({by_class})")
@@ -130,6 +134,8 @@ class Trainer:
                 # The last weights are validated in full afterwards, unless they have to compete with the best.
                 due = schedule.passed(settings.checks) and (schedule.progress < 1 or settings.keep == "best")
                 if self.leads and self.check and due:
+                    if stop:
+                        self._save()  # whoever asked may not wait for the check
                     self._check(self.check)
                 if self.leads and (stop or time.monotonic() - saved >= settings.checkpoint_seconds):
                     self._save()

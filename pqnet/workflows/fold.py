@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -63,7 +62,7 @@ class Session:
     def begin(self, run: Run, data: str) -> RunRecord:
         record = RunRecord(plan=self.plan, data=data, init=self.start.key)
         if process_rank() == 0:
-            if self.overwrite:
+            if self.overwrite and not run.continues(record):
                 run.clear()
             run.begin(record)
         if process_count() > 1:
@@ -174,7 +173,7 @@ def _validate(session: Session, split: Split, run: Run) -> None:
 
 def train_fold(session: Session, name: str, split: Split, run: Run, started: float) -> None:
     """Does what is left to do: all of it, the rest of an interrupted training, the validation, or nothing."""
-    with run.locked() if process_rank() == 0 else nullcontext():
+    with run.locked():
         network = session.fresh_network(run)  # whatever may fail comes before an earlier training is cleared
         if session.overwrite:
             session.study.stored(session.plan, session.study.cases(split.train), session.device)
@@ -186,4 +185,5 @@ def train_fold(session: Session, name: str, split: Split, run: Run, started: flo
             _train(session, name, split, run, network, record, started)
             say(f"Saved {run.model}")
         if process_rank() == 0:
+            torch.cuda.empty_cache()
             _validate(session, split, run)

@@ -14,6 +14,7 @@ from pqnet.networks import check_configuration
 from pqnet.planning.planner import make_plan, recommend
 from pqnet.planning.presets import paper_preset, with_imagenet
 from pqnet.plans import Hardware, Plan
+from pqnet.training.run import Run, RunRecord
 from pqnet.workflows.study import Study
 from pqnet.workspace import Workspace
 
@@ -56,8 +57,9 @@ def _still_fitting(study: Study, kept: Plan) -> Plan:
     return kept
 
 
-def begun_folds(folder: Path, besides: Collection[str] = ()) -> list[Path]:
-    return [path for path in sorted(folder.glob("fold_*/run.json")) if path.parent.name[5:] not in besides]
+def begun_folds(folder: Path, besides: Collection[str] = ()) -> list[RunRecord]:
+    runs = (Run(path) for path in sorted(folder.glob("fold_*")) if path.name.removeprefix("fold_") not in besides)
+    return [record for run in runs if (record := run.claim())]
 
 
 def plan_for_device(study: Study, configuration: str, device: torch.device, replaced: Collection[str] = ()) -> Plan:
@@ -66,6 +68,8 @@ def plan_for_device(study: Study, configuration: str, device: torch.device, repl
     with study.lock():
         kept = _load(study, configuration)
         if kept and (kept.pinned or kept.edited or begun_folds(study.results / configuration, replaced)):
+            if kept.hardware != hardware_of(device):
+                say(f"Keeping the plan that was sized for {kept.hardware}; `pqnet plan --replan` replaces it.")
             return _still_fitting(study, kept)
         made = make_plan(study.survey, configuration, hardware_of(device))
         if kept and kept.signature() == made.signature():

@@ -11,6 +11,7 @@ import torch
 from pqnet.console import say, table
 from pqnet.devices import choose_device
 from pqnet.errors import PqnetError, UsageError
+from pqnet.evaluation.folders import PAIR_BYTES
 from pqnet.evaluation.metrics import score_masks
 from pqnet.evaluation.statistics import interval, score_table
 from pqnet.evaluation.summary import CaseScore, Summary
@@ -67,7 +68,9 @@ def _postprocessing(study: Study, summary: Summary) -> tuple[tuple[str, ...], fl
                 case.name, score_masks(reference.array[0], mask, reference.affine, labels, case.annotated, None)
             )
 
-        return score_table(Summary(summary.classes, tuple(in_threads(score, summary.cases))))
+        return score_table(
+            Summary(summary.classes, tuple(in_threads(score, summary.cases, cost=lambda case: PAIR_BYTES)))
+        )
 
     before = score_table(summary)
     # Regions overlap, so cleaning one changes the others, and each is tried alone.

@@ -61,7 +61,9 @@ class Study:
             survey = check_dataset(dataset, earlier)
             if survey.fingerprint != earlier:
                 survey.fingerprint.save(folder / "fingerprint.json")
-            origin = (known or Origin(path="")).replace(path=str(path), **({"split": split} if split else {}))
+            origin = (known or Origin(path="")).replace(
+                path=str(path), **({"split": None if split == "none" else split} if split else {})
+            )
             if origin.split:
                 splits.paper_split(survey, origin.split)  # fails before the choice is saved
             if origin != known:

@@ -62,7 +62,7 @@ def _divisible(plan: Plan, processes: int) -> Plan:
 
 
 def _check_shared(folder: Path, plan: Plan, besides: Sequence[str]) -> None:
-    for record in filter(None, (Run(path.parent).record() for path in begun_folds(folder, besides))):
+    for record in begun_folds(folder, besides):
         if changed := differences(record.plan.settings(training=False), plan.settings(training=False)):
             raise PqnetError(
                 f"other folds in {folder} were trained with another plan ({changed}), and all folds of a model share "
