@@ -12,6 +12,7 @@ import numpy as np
 from inputs import ACDC, BTCV, BTCV512, HIPPOCAMPUS
 from ours import Ours
 from peer import NO_MIRRORING, PLAIN, Peer
+from scipy.stats import spearmanr
 
 import pqnet
 from pqnet.evaluation.metrics import score_masks
@@ -42,6 +43,9 @@ class Bench:
 
     def length(self, cpu: str, gpu: str) -> list[str]:
         return ["--steps", "3"] if self.rehearsal else ["--time", gpu if self.gpu else cpu]
+
+    def steps(self, count: int) -> int:
+        return 3 if self.rehearsal else count
 
     def scored(self, dataset: str, masks: Path) -> dict:
         summary = pqnet.evaluate(self.raw(dataset) / "labelsTs", masks)
@@ -121,6 +125,51 @@ def other_scanner(b: Bench) -> dict:
 add("other-scanner/pqnet", other_scanner)
 
 
+def five_labelled(b: Bench, pretrained: bool) -> dict:
+    """Hippocampus with 5 labelled cases, and the other 177 to pre-train on."""
+    folder, ours, start = b.work / "Five", b.ours("five"), []
+    for n, image in enumerate(sorted((b.raw(HIPPOCAMPUS) / "imagesTr").iterdir())):
+        label = image.parent.with_name("labelsTr") / image.name.replace("_0000", "")
+        for kind, file in {"imagesTr": image, "labelsTr": label}.items() if n < 5 else [("imagesUn", image)]:
+            (folder / kind).mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, folder / kind)
+    ours.preprocess(folder)
+    if pretrained:
+        ours.run("pretrain", "--steps", b.steps(600))
+        start = ["--init", ours.home / "results/Five/pretrained_3d_pqan"]
+    runs = [
+        ours.train("--steps", b.steps(250), "--seed", seed, *start) | b.tested(ours, HIPPOCAMPUS) for seed in (0, 1)
+    ]
+    return runs[0] | {"dice": np.mean([run["dice"] for run in runs]), "by_seed": [run["dice"] for run in runs]}
+
+
+add("five-labelled/from scratch", five_labelled, False)
+add("five-labelled/pre-trained", five_labelled, True)
+
+
+def confidence(b: Bench) -> dict:
+    """How well the confidence in volumes.csv ranks the test cases by their true Dice."""
+    result = {}
+    for name, dataset in (("btcv", BTCV), ("acdc", ACDC), ("hippocampus", HIPPOCAMPUS)):
+        b.needs(f"accuracy-{name}/pqnet")
+        ours = b.ours(name)
+        result |= ours.predict(b.raw(dataset) / "imagesTs")
+        with (ours.masks / "volumes.csv").open() as file:
+            stated = {row["case"]: float(row["confidence"]) for row in csv.DictReader(file)}
+        pairs = [
+            (stated[case.case], case.dice) for case in pqnet.evaluate(b.raw(dataset) / "labelsTs", ours.masks).cases
+        ]
+        result[name] = {
+            "spearman": spearmanr(pairs).statistic,
+            "mean": np.mean(pairs, 0).tolist(),
+            "lowest": np.min(pairs, 0).tolist(),
+        }
+    return result
+
+
+add("confidence/pqnet", confidence)
+
+
 # Planning and preprocessing
 
 
@@ -177,7 +226,7 @@ def our_steps(b: Bench, work: str, dataset: str, *words) -> dict:
     if len(peer["patch"]) == 3 and any(n % 16 for n in peer["patch"]):
         settings["backbone.strides.3"] = [1, 1, 1]  # so that the patch divides; it costs pqnet time
     ours.preprocess(b.raw(dataset), settings=settings)
-    trained = ours.train("--steps", 3 if b.rehearsal else 300 if b.gpu else 50, *words)
+    trained = ours.train("--steps", b.steps(300 if b.gpu else 50), *words)
     return trained | {"seconds": trained["step_seconds"], "patch": peer["patch"], "batch": peer["batch"]}
 
 
@@ -198,7 +247,7 @@ for name, dataset, configuration, steps, batch in [
 def btcv_steps(b: Bench, *words) -> dict:
     ours = b.ours("scratch")
     ours.preprocess(b.raw(BTCV))
-    trained = ours.train("--steps", 3 if b.rehearsal else 300 if b.gpu else 30, *words)
+    trained = ours.train("--steps", b.steps(300 if b.gpu else 30), *words)
     return trained | {"seconds": trained["step_seconds"]}
 
 
@@ -227,7 +276,7 @@ def held_prediction(b: Bench, count: int) -> dict:
         ours.preprocess(
             b.raw(BTCV), settings={"preprocessing.spacing_mm": b.needs("preprocess-btcv/nnunet")["spacing"]}
         )
-        ours.train("--steps", 3 if b.rehearsal else 60)
+        ours.train("--steps", b.steps(60))
     return ours.predict(b.scans(count))
 
 
@@ -237,7 +286,7 @@ def prediction_api(b: Bench) -> dict:
     return b.ours("btcv").api(setup, "p.predict_array(scan.array, scan.affine)")
 
 
-for name, count in (("one", 1), ("folder", 4)):
+for name, count in (("one", 1), ("folder", 3)):
     add(f"predict-{name}/nnunet", peer_prediction, count)
     add(f"predict-{name}/pqnet", our_prediction, count)
     add(f"predict-{name}/pqnet at nnU-Net's spacing", held_prediction, count)
@@ -286,7 +335,7 @@ def many_classes(b: Bench) -> dict:
     labels = {"background": 0} | {f"class_{n}": n for n in range(1, 101)}
     (folder / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "labels": labels}))
     ours.preprocess(folder)
-    ours.train("--steps", 3 if b.rehearsal else 12)
+    ours.train("--steps", b.steps(12))
     return ours.predict(stacked_ct(b, 800))
 
 
@@ -315,7 +364,7 @@ def gpu_path(b: Bench) -> dict:
     ours, dice = b.ours("scratch"), {}
     ours.preprocess(b.raw(HIPPOCAMPUS))
     for graph in ("false", "true"):
-        result = ours.train("--steps", 3 if b.rehearsal else 300, "--set", f"training.cuda_graph={graph}")
+        result = ours.train("--steps", b.steps(300), "--set", f"training.cuda_graph={graph}")
         dice[f"cuda_graph={graph}"] = b.tested(ours, HIPPOCAMPUS)["dice"]
     dice["predicted on the CPU"] = b.tested(ours, HIPPOCAMPUS, "-device", "cpu")["dice"]
     if max(dice.values()) - min(dice.values()) > 0.01:

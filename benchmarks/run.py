@@ -50,6 +50,10 @@ def report(results: dict[str, dict]) -> str:
     return table(lines)
 
 
+def read(saved: Path) -> dict[str, dict]:
+    return json.loads(saved.read_text()) if saved.exists() else {}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="rows to measure, such as 'predict-*' or '*/pqnet'")
@@ -64,7 +68,7 @@ def main() -> int:
 
     work, gpu = options.work.absolute(), torch.cuda.is_available()
     saved = work / ("rehearsal.json" if options.rehearse else "results.json")
-    results = json.loads(saved.read_text()) if saved.exists() else {}
+    results = read(saved)
     chosen = [name for name in ROWS if any(fnmatch(name, pattern) for pattern in options.patterns)]
     chosen = [name for name in chosen if (gpu or "-gpu-" not in name) and (options.again or name not in results)]
     environment = options.peer or work / "nnunet_env"
@@ -83,7 +87,7 @@ def main() -> int:
         except Exception:  # device time is scarce, so the other rows go on
             traceback.print_exc()
             failed.append(name)
-        saved.write_text(json.dumps(results, indent=1))
+        saved.write_text(json.dumps(read(saved) | results, indent=1))
     print(report(results), *(f"FAILED: {name}" for name in failed), sep="\n")
     return 1 if failed else 0
 

@@ -43,6 +43,7 @@ def tiny_case(image, label, seed, classes=2):
         ("imagesTr/{}.nii.gz", "labelsTr/{}.nii.gz"),
         ("{}.nii.gz", "{}_seg.nii.gz"),
         ("{}/scan.nii.gz", "{}/scan_label.nii.gz"),
+        ("{}/imaging.nii.gz", "{}/segmentation.nii.gz"),
         ("train/img/image_{}.nii", "train/seg/seg_{}.nii"),
     ],
 )

@@ -13,7 +13,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, RLELossless, gen
 from pqnet.errors import PqnetError
 from pqnet.io.dicom_series import find_series
 from pqnet.io.formats import read
-from pqnet.volume import Orientation, on_grid_of
+from pqnet.volume import Orientation, Volume, on_grid_of
 from pqnet.workflows.phantom import phantom
 
 IDENTIFIERS = ("Zyxwv", "Jane", "PID778899", "19700203")
@@ -157,3 +157,11 @@ def test_identifiers_are_found_however_a_folder_spells_them(scan):
     for name in ("Muller", "Mu\u0308ller_ct", "li_2", "born 1970-02-03", "pid-778899"):
         assert series.safe_name(name) == series.pseudonym
     assert series.safe_name("liver_2") == "liver_2" and series.problem is None
+
+
+def test_a_padding_value_amid_real_ones_is_not_padding():
+    scan = Volume(
+        np.tile(np.array([-50, (30000 / 2) - 1024, 14000], np.float32), (1, 3, 2, 1)).transpose(0, 3, 1, 2), np.eye(4)
+    )
+    write_series("ct", scan)
+    assert read("ct").array.min() == -50

@@ -125,7 +125,9 @@ def _decode(path: Path, frames: list[Frame]) -> np.ndarray:
         if dataset.PixelRepresentation and padding >= 2**15:
             padding -= 2**16
         padded = values == padding * slopes + intercepts
-        values[padded] = AIR_HU if dataset.get("Modality") == "CT" else values[~padded].min(initial=0)
+        # A padding value amid the real ones is a mistake of the file, and would punch holes into the tissue.
+        if not values.min() < values[padded].max(initial=-np.inf) < values.max():
+            values[padded] = AIR_HU if dataset.get("Modality") == "CT" else values[~padded].min(initial=0)
     result: np.ndarray = values
     return result
 

@@ -14,7 +14,8 @@ from pqnet.io.dicom_series import Series, find_series
 from pqnet.io.formats import SUPPORTED, Source, files_of, split_name
 
 CHANNEL = re.compile(r"(.+)_(00\d\d)")
-LABEL_SUFFIX = re.compile(r"(.+?)[-_. ](gt|seg|segmentation|mask|labels?)", re.IGNORECASE)
+LABEL_WORD = r"(gt|seg|segmentation|mask|labels?)"
+LABEL_SUFFIX = re.compile(rf"(.+?)[-_. ]{LABEL_WORD}", re.IGNORECASE)
 ROLE = r"(images?|imgs?|volume|scan|labels?|masks?|segmentation|seg|gt)"
 CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
 UNREAD_IMAGES = (".jpg", ".jpeg", ".img", ".dcm", ".gif", ".webp", ".par", ".mha.gz", ".nii.bz2", ".nii.zst")
@@ -110,14 +111,18 @@ def without_cine(images: Sequence[tuple[Path, Source]]) -> list[tuple[Path, Sour
 
 
 def split_labels(images: Sequence[tuple[Path, Source]]) -> tuple[list[tuple[Path, Source]], list[tuple[Path, Source]]]:
-    """Scans, and the label maps beside them: `case_gt` beside `case` becomes the label map named `case`."""
+    """Scans, and the label maps beside them: `case_gt`, or a lone `label`, beside `case` takes that name."""
     images = without_cine(images)
     names = {name for name, _ in images}
-    scans, labels = [], []
+    scans, labels, siblings = [], [], defaultdict(list)
+    for name, _ in images:
+        siblings[name.parent].append(name)
     for name, source in images:
         found = LABEL_SUFFIX.fullmatch(name.name)
         if found and {name.with_name(found[1]), name.with_name(found[1] + "_0000")} & names:
             labels.append((name.with_name(found[1]), source))
+        elif re.fullmatch(LABEL_WORD, name.name, re.IGNORECASE) and len(siblings[name.parent]) == 2:
+            labels.append((next((other for other in siblings[name.parent] if other != name), name), source))
         else:
             scans.append((name, source))
     return scans, labels
