@@ -63,13 +63,16 @@ def read_json(path: Path) -> Any:
     """Read JSON as editors save it: any Unicode encoding, comments and trailing commas."""
     try:
         data = path.read_bytes()
-        return pyjson5.decode(data.decode(json.detect_encoding(data)))
+        text = data.decode(json.detect_encoding(data))
+        return pyjson5.decode(text)
     except OSError as error:
         raise PqnetError(f"cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise PqnetError(f"{path} is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
     except pyjson5.Json5Exception as error:
-        raise PqnetError(f"{path} is not valid JSON: {error.message}. Mend it at that character.") from error
+        place = re.search(r"near (\d+)", str(error.message))
+        line = text.count("\n", 0, int(place[1]) if place else 0) + 1
+        raise PqnetError(f"{path} is not valid JSON near line {line} ({error.message}). Mend it there.") from error
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -166,7 +166,7 @@ def test_every_problem_is_listed_in_one_pass(cli, dataset):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('{"labels": {"background": 0, "a": 1 "b": 2}}', "not valid JSON"),
+        ('{"labels":\n{"background": 0, "a": 1 "b": 2}}', "not valid JSON near line 2"),
         ('{"labels": {"background": 1, "a": 2}}', "background must"),
         ('{"labels": {"a": 1, "b": 1}}', "same id"),
         ('{"labels": {"a": [1, 2], "b": 2}}', "regions_class_order"),

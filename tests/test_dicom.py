@@ -165,3 +165,9 @@ def test_a_padding_value_amid_real_ones_is_not_padding():
     )
     write_series("ct", scan)
     assert read("ct").array.min() == -50
+
+
+def test_series_with_blank_uids_stay_apart(scan):
+    for folder, slices in (("pacs/a", range(3)), ("pacs/b", range(3, 6))):
+        write_series(folder, scan, slices=slices, SeriesInstanceUID="")
+    assert [len(series.files) for series in find_series(Path("pacs").glob("*/*"))[0]] == [3, 3]

@@ -26,7 +26,7 @@ def _channels(names: Any) -> tuple[str, ...]:
     names = dict(enumerate(names)) if isinstance(names, list) else {int(key): name for key, name in names.items()}
     if not 0 < len(names) <= MAX_CHANNELS:
         raise ValueError
-    return tuple(str(names[n]) for n in range(len(names)))
+    return tuple(str(names[n]).strip() for n in range(len(names)))
 
 
 def _integer(value: Any) -> int:

@@ -13,6 +13,7 @@ from pqnet.io.dicom_series import read_dataset
 from pqnet.labels import Labels
 from pqnet.volume import LPS_TO_RAS, Volume
 
+REFERENCES = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID", "FrameOfReferenceUID")
 # DICOM lets these be empty but not absent; anonymisers often remove them.
 REQUIRED = (
     "PatientID PatientName PatientBirthDate PatientSex "
@@ -40,6 +41,8 @@ def write_seg(path: Path, mask: Volume, labels: Labels) -> None:
     ]
     sources = [read_dataset(file) for file in mask.header.series.files]
     for source in sources:
+        if blank := [tag for tag in REFERENCES if not source.get(tag)]:
+            raise PqnetError(f"DICOM-SEG cannot refer to a series whose {blank[0]} is blank. Leave out --dicom-seg.")
         for tag in REQUIRED.split():
             source.setdefault(tag, "")
     places = [

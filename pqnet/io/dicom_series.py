@@ -109,8 +109,10 @@ def find_series(files: Iterable[Path]) -> tuple[list[Series], dict[Path, str]]:
                 others[path] = reason
                 continue
             facing = tuple(round(float(value)) for value in header.get("ImageOrientationPatient") or ())
-            key: tuple[object, ...] = (str(header.SeriesInstanceUID), header.Rows, header.Columns, facing)
-            instance = str(header.get("SOPInstanceUID", path)) + str(header.get("ImagePositionPatient"))
+            # Some anonymisers blank the UID; then only the folder and the number tell series apart.
+            identity = str(header.SeriesInstanceUID or (path.parent, header.get("SeriesNumber")))
+            key: tuple[object, ...] = (identity, header.Rows, header.Columns, facing)
+            instance = str(header.get("SOPInstanceUID") or path) + str(header.get("ImagePositionPatient"))
             groups[key].setdefault(
                 instance,
                 (

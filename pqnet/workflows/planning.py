@@ -28,7 +28,7 @@ def hardware_of(device: torch.device) -> Hardware:
 def with_user_settings(made: Plan, settings: Mapping[str, Any]) -> Plan:
     if not settings:
         return made
-    changed = ", ".join(f"{name} = {value}" for name, value in settings.items())
+    changed = ", ".join(f"{name} = {value}" for name, value in settings.items() if value is not None)
     return made.with_settings(settings).replace(reasons=made.reasons | {"set by the user": changed})
 
 
