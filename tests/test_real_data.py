@@ -94,3 +94,9 @@ def test_dice_equals_the_chaos_organisers(real_data, tmp_path):
     folder = real_data / "chaos-metrics"
     summary = pqnet.evaluate(folder / "label.nii.gz", folder / "sample_prediction.nii.gz", output=tmp_path)
     assert summary.dice == pytest.approx(0.978, abs=5e-4)
+
+
+def test_every_class_starts_in_a_short_training(real_data):
+    pqnet.plan(real_data / "Task04_Hippocampus")
+    folder = pqnet.train(folds=0, steps=120, seed=1, settings={"training.checks": 0})
+    assert min(pqnet.Predictor(folder).model.manifest.folds[0].dice.values()) > 0.8
