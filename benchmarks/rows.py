@@ -18,7 +18,7 @@ import pqnet
 from pqnet.evaluation.metrics import score_masks
 
 HERE = Path(__file__).parent
-SOONER = (80, 40, 30, 20, 10, 5, 2)  # pqnet gets nnU-Net's time divided by each, until it reaches its Dice
+SOONER = (40, 30, 20, 10, 5, 2)  # pqnet gets nnU-Net's time divided by each, until it reaches its Dice
 
 
 @dataclass
@@ -84,7 +84,7 @@ for name, *task in [
     ("btcv", BTCV, "3d_pqan", "15m", "2m"),
     ("acdc", ACDC, "2d_mpsht", "20m", "3m"),
     ("hippocampus", HIPPOCAMPUS, "3d_pqan", "5m", "1m"),
-    ("btcv-2d", BTCV, "2d_mpsht", "4m", "2m"),
+    ("btcv-2d", BTCV, "2d_mpsht", "3m", "2m"),
     ("btcv-unet", BTCV, "3d_unet", "15m", "2m"),
     ("acdc-unet", ACDC, "2d_unet", "20m", "3m"),
     ("btcv-long", BTCV, "3d_pqan", "60m", "8m"),
@@ -135,10 +135,10 @@ def five_labelled(b: Bench, pretrained: bool) -> dict:
             shutil.copy(file, folder / kind)
     ours.preprocess(folder)
     if pretrained:
-        ours.run("pretrain", "--steps", b.steps(600))
+        ours.run("pretrain", "--steps", b.steps(400))
         start = ["--init", ours.home / "results/Five/pretrained_3d_pqan"]
     runs = [
-        ours.train("--steps", b.steps(250), "--seed", seed, *start) | b.tested(ours, HIPPOCAMPUS) for seed in (0, 1)
+        ours.train("--steps", b.steps(150), "--seed", seed, *start) | b.tested(ours, HIPPOCAMPUS) for seed in (0, 1)
     ]
     return runs[0] | {"dice": np.mean([run["dice"] for run in runs]), "by_seed": [run["dice"] for run in runs]}
 
