@@ -224,7 +224,7 @@ def our_steps(b: Bench, work: str, dataset: str, *words) -> dict:
     peer, ours = b.needs(f"{work}/nnunet"), b.ours("scratch")
     settings = {"patch": peer["patch"], "training.batch": peer["batch"]}
     if len(peer["patch"]) == 3 and any(n % 16 for n in peer["patch"]):
-        settings["backbone.strides.3"] = [1, 1, 1]  # so that the patch divides; it costs pqnet time
+        settings["backbone.strides.-1"] = [1, 1, 1]  # so that the patch divides; it costs pqnet time
     ours.preprocess(b.raw(dataset), settings=settings)
     trained = ours.train("--steps", b.steps(300 if b.gpu else 50), *words)
     return trained | {"seconds": trained["step_seconds"], "patch": peer["patch"], "batch": peer["batch"]}

@@ -97,6 +97,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
 
 
+def check_component(name: str) -> None:
+    if name in ("", "..") or Path(name).name != name:
+        raise PqnetError(f"the case name '{name}' is a path, not a name. Rename the case.")
+
+
 def file_name(text: str) -> str:
     """`text` as one path component. Different texts give different names."""
     safe = re.sub(r"[^\w .+-]", "_", text).strip(". ")[:80]

@@ -172,6 +172,7 @@ def test_every_problem_is_listed_in_one_pass(cli, dataset):
         ('{"labels": {"a": [1, 2], "b": 2}}', "regions_class_order"),
         ('{"labels": ["a"]}', "cannot make sense"),
         ('{"channel_names": {"1": "CT"}}', "numbered from 0"),
+        ('{"dataset": {"../up": {"images": ["a.nii"], "label": "b.nii"}}}', "is a path"),
         ("[]", "must hold an object"),
     ],
 )

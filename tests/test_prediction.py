@@ -294,3 +294,10 @@ def test_a_full_device_is_a_message(cli, trained, monkeypatch):
     scans("a.nii")
     monkeypatch.setattr("pqnet.networks.unet.UNet.forward", full)
     assert "a: out of memory" in cli("predict", "-i", "imgs", "-o", "segs", status=1)
+
+
+@pytest.mark.parametrize("name", ["..", "../up", "/root"])
+def test_a_case_name_never_forms_a_path(predictor, name):
+    scans("a.nii")
+    with pytest.raises(pqnet.PqnetError, match="is a path"):
+        predictor.predict_cases({name: [Path("imgs/a.nii")]}, Path("segs"))

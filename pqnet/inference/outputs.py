@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pqnet.errors import PqnetError, Problems, UsageError
-from pqnet.files import digest, file_name, write_csv
+from pqnet.files import check_component, digest, file_name, write_csv
 from pqnet.inference.prediction import Prediction, uncertainty
 from pqnet.io import formats
 from pqnet.io.formats import Source
@@ -82,11 +82,8 @@ class OutputFolder:
     def _remove_extras(self, case: str, source: Source) -> None:
         for kind in ("classes", "probabilities"):
             shutil.rmtree(self.path / kind / case, ignore_errors=True)
-        for kind, ending in {
-            "uncertainty": formats.output_ending(source, floats=True),
-            "previews": ".png",
-            "dicom_seg": ".dcm",
-        }.items():
+        endings = {"uncertainty": formats.output_ending(source, floats=True), "previews": ".png", "dicom_seg": ".dcm"}
+        for kind, ending in endings.items():
             (self.path / kind / (case + ending)).unlink(missing_ok=True)
 
     def check_safe(self, inputs: Mapping[str, Sequence[Source]], to_write: Sequence[str], overwrite: bool) -> None:
@@ -98,6 +95,7 @@ class OutputFolder:
                     raise UsageError(f"the input {file} lies in the output folder. Give -o a folder of its own.")
         foreign = []
         for case in to_write:
+            check_component(case)
             mask, earlier = self.mask_path(case, inputs[case]), self._earlier(case, inputs[case])
             if mask.exists() and not (earlier and earlier.checksum in (None, _checksum(mask))):
                 foreign.append(str(mask))

@@ -5,7 +5,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pqnet.errors import PqnetError, Problems
-from pqnet.files import read_json
+from pqnet.files import check_component, read_json
 from pqnet.io.formats import split_name
 from pqnet.labels import Labels
 from pqnet.limits import MAX_CHANNELS
@@ -58,6 +58,8 @@ def _files(content: dict[str, Any], folder: Path) -> dict[str, tuple[list[Path],
         return folder / PureWindowsPath(text).as_posix()
 
     if "dataset" in content:
+        for name in content["dataset"]:
+            check_component(name)
         return {name: (list(map(place, c["images"])), place(c["label"])) for name, c in content["dataset"].items()}
     files = {}
     for case in content["training"]:

@@ -89,7 +89,8 @@ class Trainer:
     def _log_steps(self, rate: float) -> None:
         steps, taken, loss, terms = self.stepper.collect()
         self._skipped = 0 if taken else self._skipped + steps
-        if self._skipped >= min(HOPELESS_STEPS, self.schedule.step if self.schedule.progress == 1 else HOPELESS_STEPS):
+        never_learned = self.schedule.progress == 1 and self._skipped == self.schedule.step
+        if self._skipped >= HOPELESS_STEPS or never_learned:
             raise PqnetError(
                 f"the loss was not a number for {self._skipped} steps in a row. Start again with --overwrite and a "
                 "lower --set training.lr."

@@ -12,7 +12,7 @@ from pqnet.evaluation.statistics import paired_p
 from pqnet.evaluation.summary import Summary
 from pqnet.files import digest, file_name, write_csv
 from pqnet.training.run import Run
-from pqnet.workflows.fold import Session, train_fold
+from pqnet.workflows.fold import Setup, train_fold
 from pqnet.workflows.launch import process_device
 from pqnet.workflows.planning import plan_for_device
 from pqnet.workflows.study import Study
@@ -54,18 +54,18 @@ def ablate(
     scores: dict[str, list[Summary]] = {}
     with process_device(device) as chosen:
         base = plan_for_device(study, configuration, chosen)
-        sessions = []
+        setups = []
         for seed in range(base.training.seed, base.training.seed + seeds):
             for name, changes in {"as planned": {}, **variants}.items():
                 plan, start = starting_point(
                     base, {"training.checks": 0, **settings, **changes, "training.seed": seed}, None, None
                 )
-                sessions.append((name, Session(study, plan, chosen, start)))
+                setups.append((name, Setup(study, plan, chosen, start)))
         study.stored(base, study.cases(split.train), chosen)  # so that the first run does not pay for it
-        for name, session in sessions:
-            run = Run(folder / file_name(name) / digest(session.plan.signature(), study.split_key(split)))
-            say(f"== {name}, seed {session.plan.training.seed}")
-            train_fold(session, fold, split, run, monotonic())
+        for name, setup in setups:
+            run = Run(folder / file_name(name) / digest(setup.plan.signature(), study.split_key(split)))
+            say(f"== {name}, seed {setup.plan.training.seed}")
+            train_fold(setup, fold, split, run, monotonic())
             scores.setdefault(name, []).append(Summary.load(run.folder / ("validation" if split.val else "test")))
     by_case = {name: np.mean([[case.dice for case in run.cases] for run in runs], 0) for name, runs in scores.items()}
     means = {name: [run.dice for run in runs] for name, runs in scores.items()}

@@ -14,9 +14,9 @@ from pqnet.console import say, table
 from pqnet.devices import choose_device, compute_dtype, free_bytes
 from pqnet.errors import Problems
 from pqnet.parallel import cores, free_memory
+from pqnet.planning.topology import GIB
 from pqnet.workspace import Workspace
 
-GIB = 2**30
 LIBRARIES = ("torch", "numpy", "nibabel", "SimpleITK", "pydicom", "highdicom", "onnxruntime", "tensorboard")
 
 

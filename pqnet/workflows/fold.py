@@ -43,7 +43,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Session:
+class Setup:
     """What the folds of one command share."""
 
     study: Study
@@ -119,28 +119,28 @@ def _share(plan: Plan, of: Plan, share: float) -> Plan:
     return plan.replace(training=training)
 
 
-def _train_locator(session: Session, run: Run, record: RunRecord, cases: Sequence[Case], started: float) -> Weights:
+def _train_locator(setup: Setup, run: Run, record: RunRecord, cases: Sequence[Case], started: float) -> Weights:
     assert record.plan.locator is not None
     if run.model.exists():
         return Model.load(run.model).weights[0]
     say("Training the locator.")
     plan = _share(record.plan.locator, record.plan, LOCATOR_SHARE)
-    weights, steps = session.fit(run, plan, build_network(plan), cases, started)
+    weights, steps = setup.fit(run, plan, build_network(plan), cases, started)
     finish(run, trained_model("locator", record.replace(plan=plan), weights, steps))
     return weights
 
 
 def _train(
-    session: Session, name: str, split: Split, run: Run, network: nn.Module, record: RunRecord, started: float
+    setup: Setup, name: str, split: Split, run: Run, network: nn.Module, record: RunRecord, started: float
 ) -> None:
-    study, plan, located = session.study, session.plan, {}
+    study, plan, located = setup.study, setup.plan, {}
     cases, held_out = study.cases(split.train), study.cases(split.val)
     length = f"{plan.training.seconds:g} s" if plan.training.seconds else f"{plan.training.steps} steps"
-    say(f"Training {plan.configuration}, fold {name}, on {len(cases)} cases with {session.device} for {length}.")
+    say(f"Training {plan.configuration}, fold {name}, on {len(cases)} cases with {setup.device} for {length}.")
     if leaked := leaks(split, study.survey):
         say(f"The given split trains on the patient or a copy of {', '.join(leaked[:5])}, so its scores will flatter.")
     if plan.locator:
-        located = prefixed(LOCATOR, _train_locator(session, run.locator, record, cases, started))
+        located = prefixed(LOCATOR, _train_locator(setup, run.locator, record, cases, started))
         plan, started = _share(plan, plan, 1 - LOCATOR_SHARE), time.monotonic()
 
     def model(weights: Weights, steps: int = 0) -> Model:
@@ -148,22 +148,22 @@ def _train(
 
     def check(weights: Weights) -> dict[str, float]:
         chosen = held_out if plan.training.keep == "best" else quick_cases(study, held_out)
-        return quick_dice(model(weights), chosen, session.device)
+        return quick_dice(model(weights), chosen, setup.device)
 
-    if session.device.type == "cuda" and process_rank() == 0 and (scored := study.cases([*split.val, *split.test])):
+    if setup.device.type == "cuda" and process_rank() == 0 and (scored := study.cases([*split.val, *split.test])):
         # Running out of memory in validation should show now, not hours from now.
         before = time.monotonic()
         largest = max(scored, key=lambda case: math.prod(study.survey.fingerprint.cases[case.name].shape))
-        quick_dice(model(network.state_dict()), [largest], session.device)
+        quick_dice(model(network.state_dict()), [largest], setup.device)
         started += time.monotonic() - before
-    finish(run, model(*session.fit(run, plan, network, cases, started, check if held_out else None)))
+    finish(run, model(*setup.fit(run, plan, network, cases, started, check if held_out else None)))
 
 
-def _validate(session: Session, split: Split, run: Run) -> None:
+def _validate(setup: Setup, split: Split, run: Run) -> None:
     for part, names in (("validation", split.val), ("test", split.test)):
         if names and not (run.folder / part / "summary.json").exists():
             model = Model.load(run.model)
-            summary = score_cases(model, session.study.cases(names), run.folder / part, session.device)
+            summary = score_cases(model, setup.study.cases(names), run.folder / part, setup.device)
             if part == "validation":
                 Model.of(model.manifest.folds[0].replace(dice=summary.class_dice), model.weights[0]).save(run.model)
             summary.save(run.folder / part)
@@ -171,19 +171,19 @@ def _validate(session: Session, split: Split, run: Run) -> None:
             say(f"Scores on the {part} cases:\n{Summary.load(run.folder / part)}")
 
 
-def train_fold(session: Session, name: str, split: Split, run: Run, started: float) -> None:
+def train_fold(setup: Setup, name: str, split: Split, run: Run, started: float) -> None:
     """Does what is left to do: all of it, the rest of an interrupted training, the validation, or nothing."""
     with run.locked():
-        network = session.fresh_network(run)  # whatever may fail comes before an earlier training is cleared
-        if session.overwrite:
-            session.study.stored(session.plan, session.study.cases(split.train), session.device)
-            check_time_left(session.plan.training, time.monotonic() - started)
-        record = session.begin(run, session.study.split_key(split))
+        network = setup.fresh_network(run)  # whatever may fail comes before an earlier training is cleared
+        if setup.overwrite:
+            setup.study.stored(setup.plan, setup.study.cases(split.train), setup.device)
+            check_time_left(setup.plan.training, time.monotonic() - started)
+        record = setup.begin(run, setup.study.split_key(split))
         if run.model.exists():
             say(f"{run.folder} is already trained. Pass --overwrite to train it again.")
         else:
-            _train(session, name, split, run, network, record, started)
+            _train(setup, name, split, run, network, record, started)
             say(f"Saved {run.model}")
         if process_rank() == 0:
             torch.cuda.empty_cache()
-            _validate(session, split, run)
+            _validate(setup, split, run)

@@ -74,13 +74,13 @@ def plan_for_device(study: Study, configuration: str, device: torch.device, repl
         made = make_plan(study.survey, configuration, hardware_of(device))
         if kept and kept.signature() == made.signature():
             return kept
-        why = (
-            ""
-            if kept is None
-            else " again, as the data changed"
-            if kept.hardware == made.hardware
-            else f" again, not for {kept.hardware} but"
-        )
+        why = ""
+        if kept:
+            why = (
+                " again, for changed data,"
+                if kept.hardware == made.hardware
+                else f" again, not for {kept.hardware} but"
+            )
         say(f"Planning {configuration}{why} for {made.hardware}:")
         return _publish(study, made)
 

@@ -11,7 +11,7 @@ from pqnet.errors import Problems
 from pqnet.io.layouts import unlabelled_cases
 from pqnet.plans import Plan
 from pqnet.training.run import Run
-from pqnet.workflows.fold import Session, finish, trained_model
+from pqnet.workflows.fold import Setup, finish, trained_model
 from pqnet.workflows.launch import process_device
 from pqnet.workflows.planning import plan_for_device, with_user_settings
 from pqnet.workflows.study import Study
@@ -52,12 +52,12 @@ def pretrain(
     run = Run(study.results / f"pretrained_{configuration}")
     with process_device(device) as chosen, run.locked():
         plan = with_user_settings(_backbone_only(plan_for_device(study, configuration, chosen)), settings or {})
-        session = Session(study, plan, chosen, overwrite=overwrite)
-        record = session.begin(run, study.data_key(cases))
+        setup = Setup(study, plan, chosen, overwrite=overwrite)
+        record = setup.begin(run, study.data_key(cases))
         if not run.model.exists():
             say(f"Pre-training on {len(cases)} scans, without their labels.")
-            network = session.fresh_network(run, len(plan.channels))
-            weights, steps = session.fit(run, plan, network, cases, started, pretraining=True)
+            network = setup.fresh_network(run, len(plan.channels))
+            weights, steps = setup.fit(run, plan, network, cases, started, pretraining=True)
             finish(run, trained_model("pretrained", record, weights, steps, pretrained=True))
     say(f"Next: pqnet_train {shlex.quote(study.folder.name)} {configuration} 0 --init {shlex.quote(str(run.model))}")
     return run.model

@@ -19,7 +19,7 @@ from pqnet.planning.presets import with_imagenet
 from pqnet.plans import Plan, differences
 from pqnet.training.run import Run
 from pqnet.training.transfer import adopt_topology, load_imagenet, load_initial
-from pqnet.workflows.fold import Session, Start, train_fold
+from pqnet.workflows.fold import Setup, Start, train_fold
 from pqnet.workflows.job import Job, length_settings
 from pqnet.workflows.launch import launch_ddp, launch_folds, process_device, under_torchrun
 from pqnet.workflows.planning import begun_folds, plan_for_device, with_user_settings
@@ -92,9 +92,9 @@ def carry_out(job: Job, started: float, gpus: int = 1) -> Path:
         elif len(splits) > 1 and available > 1 and job.device in (None, "cuda") and not under_torchrun():
             launch_folds(job, [f"cuda:{n}" for n in range(available)])
         else:
-            session = Session(study, plan, device, start, replaced is not None, job.tensorboard)
+            setup = Setup(study, plan, device, start, replaced is not None, job.tensorboard)
             for name, split in splits.items():
-                train_fold(session, name, split, Run(folder / f"fold_{name}"), started)
+                train_fold(setup, name, split, Run(folder / f"fold_{name}"), started)
                 started = monotonic()
     return folder
 
