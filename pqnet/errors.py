@@ -28,7 +28,7 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except PqnetError as error:
-        raise PqnetError(f"{subject}: {error}") from error
+        raise (UsageError if isinstance(error, UsageError) else PqnetError)(f"{subject}: {error}") from error
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
             raise

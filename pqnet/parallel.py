@@ -19,6 +19,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_threads() -> int:
+    return min(cores(), 16)
+
+
 def free_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """Bytes still to be had, under the limit of a container or a cluster job if there is one."""
     free: int = psutil.virtual_memory().available
@@ -41,7 +45,7 @@ def in_threads(
 
     `cost` estimates an item's bytes. Items in progress may take half of the free memory; one always runs.
     """
-    workers = workers or min(cores(), 16)
+    workers = workers or default_threads()
     budget = free_memory() // 2
     running: deque[tuple[Future[Result], int]] = deque()
     pool = ThreadPoolExecutor(workers)

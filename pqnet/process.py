@@ -26,7 +26,7 @@ def exit_status(command: Callable[[], object]) -> int:
             command()
     except PqnetError as error:
         print(error, file=sys.stderr)
-        return 2 if isinstance(error.__cause__, UsageError) else 1
+        return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
         print(f"pqnet: {error}", file=sys.stderr)
         return 1

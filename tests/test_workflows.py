@@ -217,9 +217,8 @@ def test_imagenet_failures_name_the_way_out(cli, dataset, monkeypatch):
 def test_a_grey_image_excites_an_adapted_stem_as_its_rgb_copy_did():
     weight, grey = torch.randn(4, 3, 3, 3), torch.randn(1, 1, 5, 5)
     convolve = torch.nn.functional.conv2d
-    torch.testing.assert_close(
-        convolve(grey, transfer.adapt_stem(weight, 3, 1)), convolve(grey.repeat(1, 3, 1, 1), weight)
-    )
+    adapted = transfer.adapt_stem({transfer.STEM: weight}, 3, 1)[transfer.STEM]
+    torch.testing.assert_close(convolve(grey, adapted), convolve(grey.repeat(1, 3, 1, 1), weight))
 
 
 def test_explain(cli, trained, phantoms):

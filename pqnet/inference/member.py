@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -87,22 +88,26 @@ class Member:
                 raise PqnetError("the network's output is not a number. Check the scan's values and the model file.")
             yield block
 
+    def _observed(
+        self, case: PreparedCase, certainty: Certainty | None, dense: Probabilities | None, share: float = 1
+    ) -> Iterator[Block]:
+        for block in self.blocks(case):
+            if certainty:
+                certainty.add(block)
+            if dense:
+                dense.add(case.placement, block, share)
+            yield block
+
     @torch.inference_mode()
-    def segment(
-        self, scan: Volume, certainty: Certainty | None = None, dense: Probabilities | None = None, share: float = 1
-    ) -> np.ndarray:
-        """The mask on the scan's grid. Also adds to `certainty`, and adds `share` of the probabilities to `dense`."""
-
-        def observed(case: PreparedCase) -> Iterator[Block]:
-            for block in self.blocks(case):
-                if certainty:
-                    certainty.add(block)
-                if dense:
-                    dense.add(case.placement, block, share)
-                yield block
-
+    def segment(self, scan: Volume, certainty: Certainty | None = None, dense: Probabilities | None = None) -> np.ndarray:
+        """The mask on the scan's grid. Also adds to `certainty` and `dense`."""
         case = self.prepare(scan)
-        return restore(case.placement, observed(case), self.plan.labels)
+        return restore(case.placement, self._observed(case, certainty, dense), self.plan.labels)
+
+    @torch.inference_mode()
+    def vote(self, scan: Volume, certainty: Certainty, dense: Probabilities, share: float) -> None:
+        """Add `share` of the probabilities to an ensemble's."""
+        deque(self._observed(self.prepare(scan), certainty, dense, share), maxlen=0)
 
     def move_sums_to_host(self) -> bool:
         """Leave only the network on the device. Returns whether that changed anything."""

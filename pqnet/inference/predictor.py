@@ -94,16 +94,20 @@ class Predictor:
         dense = Probabilities(scan, labels, scratch) if probabilities or len(self.members) > 1 else None
         members, certainty = self._idle.get(), Certainty(labels)
         try:
-            masks = [member.segment(scan, certainty, dense, 1 / len(members)) for member in members]
+            if dense and members[1:]:
+                for member in members:
+                    member.vote(scan, certainty, dense, 1 / len(members))
+                mask = dense.mask()
+            else:
+                mask = members[0].segment(scan, certainty, dense)
         except torch.OutOfMemoryError:
             if not sum(member.move_sums_to_host() for member in members):
                 raise
-            masks = []
+            mask = None
         finally:
             self._idle.put(members)
-        if not masks:
+        if mask is None:
             return self.predict(scan, probabilities, scratch)
-        mask = dense.mask() if dense and masks[1:] else masks[0]
         if self.model.manifest.keep_largest:
             mask = keep_largest(mask, labels, self.model.manifest.keep_largest)
         return assess(scan, mask, certainty, self.model.plan, dense.array if dense and probabilities else None)

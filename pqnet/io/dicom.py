@@ -37,8 +37,7 @@ class Frame:
     intercept: float
 
 
-def frames_of(path: Path) -> list[Frame]:
-    header = read_dataset(path)
+def frames_of(path: Path, header: Any) -> list[Frame]:
     count = int(header.get("NumberOfFrames") or 1)
     size = (int(header.Columns), int(header.Rows), int(header.get("SamplesPerPixel", 1)))
     check_size((*size[:2], count), size[2])
@@ -150,7 +149,7 @@ def _straighten(array: np.ndarray, affine: np.ndarray, shifts: np.ndarray) -> tu
 def read_series(series: Series) -> Volume:
     if series.problem:
         raise PqnetError(series.problem)
-    described = {path: frames_of(path) for path in series.files}
+    described = {path: frames_of(path, read_dataset(path)) for path in series.files}
     frames, affine, shifts = _stack([frame for found in described.values() for frame in found])
     size = frames[0].size
     check_size((*size[:2], len(frames)), size[2])

@@ -1,5 +1,6 @@
 """Masks as DICOM-SEG, which refers to the source series. Needs the `dicom` extra."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -45,9 +46,8 @@ def write_seg(path: Path, mask: Volume, labels: Labels) -> None:
             raise PqnetError(f"DICOM-SEG cannot refer to a series whose {blank[0]} is blank. Leave out --dicom-seg.")
         for tag in REQUIRED.split():
             source.setdefault(tag, "")
-    places = [
-        np.append(np.array(frame.position), 1) for file in mask.header.series.files for frame in dicom.frames_of(file)
-    ]
+    frames = itertools.chain(*map(dicom.frames_of, mask.header.series.files, sources))
+    places = [np.append(np.array(frame.position), 1) for frame in frames]
     slices = np.rint(np.linalg.solve(LPS_TO_RAS @ mask.affine, np.array(places).T)[2]).astype(int)
     ids = mask.array[0].T[slices]
     if labels.exclusive:

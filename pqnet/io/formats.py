@@ -34,21 +34,21 @@ def _module(path: Path) -> Any:
     return importlib.import_module(f"pqnet.io.{MODULES[split_name(path)[1]]}")
 
 
+def _writable(ending: str) -> bool:
+    return MODULES.get(ending) not in (None, "neuro")
+
+
 def files_of(source: Source) -> list[Path]:
     """Every file that reading `source` depends on."""
     if isinstance(source, Series):
         return list(source.files)
-    return (
-        [source]
-        if MODULES.get(split_name(source)[1], "neuro") == "neuro"
-        else [source, *_module(source).companions(source)]
-    )
+    return [source, *_module(source).companions(source)] if _writable(split_name(source)[1]) else [source]
 
 
 def output_ending(source: Source, floats: bool = False) -> str:
     """The ending of a mask, or of a map of `floats`, that is made from `source`."""
     ending = "" if isinstance(source, Series) else split_name(source)[1]
-    if MODULES.get(ending, "neuro") == "neuro":
+    if not _writable(ending):
         return ".nii.gz"
     return ".tif" if floats and ending in (".png", ".bmp") else ending.removeprefix(".seg")
 
@@ -94,7 +94,7 @@ def read(source: Source | str, as_labels: bool = False) -> Volume:
 def write(path: str | Path, volume: Volume) -> None:
     """Write a one-channel volume in the format that the ending names, with its own header if it was read from that."""
     path = Path(path)
-    if MODULES.get(split_name(path)[1], "neuro") == "neuro" or len(volume.array) > 1:
+    if not _writable(split_name(path)[1]) or len(volume.array) > 1:
         raise PqnetError(f"cannot write {path}. Give one channel, and an ending such as .nii.gz, .nrrd or .mha.")
     with atomic(path) as partial:
         _module(path).write(partial, volume)

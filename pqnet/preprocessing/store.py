@@ -16,7 +16,7 @@ from pqnet.files import atomic, digest, remove_partial
 from pqnet.io.dataset import Case
 from pqnet.io.loading import memory_cost, read_mask_for, read_scan
 from pqnet.labels import IGNORED, id_boxes
-from pqnet.parallel import cores, in_threads, tolerant
+from pqnet.parallel import default_threads, in_threads, tolerant
 from pqnet.plans import Plan
 from pqnet.preprocessing.prepare import prepare, prepare_labels
 
@@ -81,7 +81,7 @@ def fill_store(
     for old in folder.glob("*-*"):
         if old.name.partition("-")[0] in outdated:
             shutil.rmtree(old)
-    problems, workers = [], min(cores(), 16, max(1, free_bytes(device) // DEVICE_BYTES_PER_CASE))
+    problems, workers = [], min(default_threads(), max(1, free_bytes(device) // DEVICE_BYTES_PER_CASE))
     with Progress("preprocessing") as progress:
         work = tolerant(partial(_write, plan=plan, device=device))
         for n, outcome in enumerate(in_threads(work, missing, workers, lambda one: memory_cost(one.case.images)), 1):

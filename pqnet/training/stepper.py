@@ -21,7 +21,7 @@ class Stepper:
         self._forward: nn.Module = network
         if process_count() > 1:
             devices = [device] if device.type == "cuda" else None
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name needs torch 2.13
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.13 renames the option
                 self._forward = nn.parallel.DistributedDataParallel(network, devices, broadcast_buffers=False)
         self._rate = torch.zeros((), device=device)
         self._totals = torch.zeros(3 + 2 * len(plan.labels.classes), device=device)

@@ -33,6 +33,7 @@ RENAMES = (
     (r"\.mlp\.fc1\.", ".expand."),
     (r"\.mlp\.fc2\.", ".contract."),
 )
+STEM = "stem.conv.weight"
 FROM_IMAGENET = ("stem.", "stages.", "class_token", "transformer.", "norm.")
 
 
@@ -50,14 +51,12 @@ def adopt_topology(plan: Plan, source: Plan, pretrained: bool) -> Plan:
     return plan.replace(patch=source.patch, backbone=backbone, pqan=attention, mpsht=source.mpsht, reasons=reasons)
 
 
-def adapt_stem(weight: Tensor, channels: int, wanted: int) -> Tensor:
+def adapt_stem(weights: Weights, channels: int, wanted: int) -> Weights:
     """Every new channel gets an equal share of the old ones' sum, so that a grey image gives the same response."""
-    by_channel = weight.unflatten(1, (channels, -1))
-    return (
-        weight
-        if channels == wanted
-        else (by_channel.sum(1, keepdim=True) / wanted).repeat_interleave(wanted, 1).flatten(1, 2)
-    )
+    if channels == wanted or STEM not in weights:
+        return weights
+    share = weights[STEM].unflatten(1, (channels, -1)).sum(1, keepdim=True) / wanted
+    return {**weights, STEM: share.repeat_interleave(wanted, 1).flatten(1, 2)}
 
 
 def _output_names(plan: Plan) -> list[str | None]:
@@ -69,7 +68,7 @@ def load_initial(network: nn.Module, plan: Plan, weights: Weights, source: Plan,
     state, old, new = network.state_dict(), _output_names(source), _output_names(plan)
     alike = not pretrained and source.labels.exclusive == plan.labels.exclusive
     kept = [name for name in new if alike and name in old]
-    loaded = 0
+    weights, loaded = adapt_stem(weights, len(source.channels), len(plan.channels)), 0
     for name, live in state.items():
         given = weights.get(name)
         if given is not None and name.startswith("heads."):
@@ -77,11 +76,9 @@ def load_initial(network: nn.Module, plan: Plan, weights: Weights, source: Plan,
                 live.unflatten(0, (-1, len(new)))[:, new.index(output)] = given.unflatten(0, (-1, len(old)))[
                     :, old.index(output)
                 ]
-        elif given is not None:
-            given = adapt_stem(given, len(source.channels), len(plan.channels)) if name == "stem.conv.weight" else given
-            if given.shape == live.shape:
-                live.copy_(given)
-                loaded += 1
+        elif given is not None and given.shape == live.shape:
+            live.copy_(given)
+            loaded += 1
     stem = f"; the stem goes from {len(source.channels)} to {len(plan.channels)} channels"
     return (
         f"Loaded {loaded} of {len(state)} tensors{stem * (len(source.channels) != len(plan.channels))}; "
@@ -105,7 +102,7 @@ def load_imagenet(network: nn.Module, plan: Plan, files: Sequence[Path] = ()) ->
     shaping = ("stem_width", "stage_widths", "stage_blocks", "bottlenecks", "token_width")
     if plan.mpsht is None or any(getattr(plan.mpsht, name) != getattr(Mpsht(), name) for name in shaping):
         raise UsageError("ImageNet weights need MPSHT at the paper's size. Pass --imagenet, which sets that.")
-    given: dict[str, Tensor] = {}
+    renamed: dict[str, Tensor] = {}
     for path in files or map(_download, IMAGENET_REPOSITORIES):
         try:
             tensors = safetensors.torch.load_file(path)
@@ -114,7 +111,8 @@ def load_imagenet(network: nn.Module, plan: Plan, files: Sequence[Path] = ()) ->
         for name, tensor in tensors.items():
             for pattern, replacement in RENAMES:
                 name = re.sub(pattern, replacement, name)
-            given[name] = adapt_stem(tensor, 3, len(plan.channels)) if name == "stem.conv.weight" else tensor
+            renamed[name] = tensor
+    given = adapt_stem(renamed, 3, len(plan.channels))
     wanted = {name: live for name, live in network.state_dict().items() if name.startswith(FROM_IMAGENET)}
     if missing := [name for name, live in wanted.items() if given.get(name, torch.empty(0)).shape != live.shape]:
         raise PqnetError(f"the files lack timm's ResNet-50 or ViT-B/16 (no {missing[0]}): {WITHOUT_IMAGENET}.")
