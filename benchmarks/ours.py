@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from measure import measure
 
@@ -21,9 +23,17 @@ class Ours:
     def python(self, *words) -> dict:
         return measure([sys.executable, *words], self.env, self.work / "pqnet.log")
 
+    def plan(self) -> dict:
+        return json.loads(next(self.home.glob("preprocessed/*/plan_*.json")).read_text())
+
     def _spacing(self) -> dict:
-        plan = json.loads(next(self.home.glob("preprocessed/*/plan_*.json")).read_text())
-        return {"spacing": plan["preprocessing"]["spacing_mm"]}
+        return {"spacing": self.plan()["preprocessing"]["spacing_mm"]}
+
+    def _file(self, fold: int | str, name: str) -> str:
+        return next(self.home.glob(f"results/*/*/fold_{fold}/{name}")).read_text()
+
+    def _log(self, fold: int | str) -> list[dict]:
+        return [json.loads(line) for line in self._file(fold, "log.jsonl").splitlines()]
 
     def preprocess(self, dataset: Path, *words, settings: dict | None = None) -> dict:
         shutil.rmtree(self.home, ignore_errors=True)
@@ -33,9 +43,7 @@ class Ours:
     def train(self, *words) -> dict:
         """On fold `all`. The step time includes sampling and augmentation."""
         result = self.run("train", "all", "--overwrite", *words)
-        log = [
-            json.loads(line) for line in next(self.home.glob("results/*/*/fold_all/log.jsonl")).read_text().splitlines()
-        ]
+        log = self._log("all")
         warm, last = log[len(log) // 5], log[-1]
         step = (last["seconds"] - warm["seconds"]) / max(last["step"] - warm["step"], 1)
         return (
@@ -43,6 +51,12 @@ class Ours:
             | {"step_seconds": step, "first_step_seconds": log[0]["seconds"], "steps": last["step"]}
             | self._spacing()
         )
+
+    def validate(self, folds: Sequence[int], *words) -> dict:
+        result = self.run("train", *folds, "--set=training.checks=0", *words)
+        by_fold = [json.loads(self._file(n, "validation/summary.json"))["foreground_mean"]["Dice"] for n in folds]
+        steps = fmean(self._log(n)[-1]["step"] for n in folds)
+        return result | {"dice": fmean(by_fold), "by_fold": by_fold, "steps": steps} | self._spacing()
 
     def predict(self, images: Path, *words) -> dict:
         shutil.rmtree(self.masks, ignore_errors=True)

@@ -82,14 +82,37 @@ def accuracy(b: Bench, name: str, dataset: str, configuration: str, cpu: str, gp
 
 for name, *task in [
     ("btcv", BTCV, "3d_pqan", "15m", "2m"),
-    ("acdc", ACDC, "2d_mpsht", "20m", "3m"),
+    ("acdc", ACDC, "2d_mpsht", "5m", "3m"),
     ("hippocampus", HIPPOCAMPUS, "3d_pqan", "5m", "1m"),
     ("btcv-2d", BTCV, "2d_mpsht", "3m", "2m"),
-    ("btcv-unet", BTCV, "3d_unet", "15m", "2m"),
-    ("acdc-unet", ACDC, "2d_unet", "20m", "3m"),
     ("btcv-long", BTCV, "3d_pqan", "60m", "8m"),
 ]:
     add(f"accuracy-{name}/pqnet", accuracy, name, *task)
+
+
+def against_unet(b: Bench, dataset: str, configuration: str, cpu: str, gpu: str) -> dict:
+    """Five folds of equal time, which score every training case once."""
+    ours = b.ours(configuration)
+    ours.preprocess(b.raw(dataset), "-c", configuration)
+    return ours.validate(range(5), *b.length(cpu, gpu))
+
+
+for configuration in ("3d_unet", "3d_pqan"):
+    add(f"modules-btcv/{configuration}", against_unet, BTCV, configuration, "3m", "30s")
+for configuration in ("2d_unet", "2d_mpsht"):
+    add(f"modules-acdc/{configuration}", against_unet, ACDC, configuration, "1m", "30s")
+
+
+def learning_curve(b: Bench, name: str, dataset: str, share: float) -> dict:
+    """Fold 0, trained for a share of the planned length."""
+    ours = b.ours(f"curve-{name}")
+    ours.preprocess(b.raw(dataset))
+    return ours.validate([0], "--steps", b.steps(round(ours.plan()["training"]["steps"] * share)))
+
+
+for name, dataset in (("btcv", BTCV), ("acdc", ACDC), ("hippocampus", HIPPOCAMPUS)):
+    for label, share in (("sixteenth", 1 / 16), ("quarter", 1 / 4), ("planned", 1), ("double", 2)):
+        add(f"curve-{name}/{label}", learning_curve, name, dataset, share)
 
 
 def quality(b: Bench, name: str, dataset: str, level: str) -> dict:

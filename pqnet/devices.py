@@ -1,5 +1,6 @@
 """The device that computes, its precision, and the processes that share a training."""
 
+import os
 import warnings
 
 import torch
@@ -37,9 +38,12 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
+    """16 bits where the device has instructions for them, unless PQNET_FLOAT32 is set."""
+    if os.environ.get("PQNET_FLOAT32"):
         return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

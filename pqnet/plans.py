@@ -89,7 +89,9 @@ class Mpsht(Record):
     rounds: Depth = 4
     layers: Depth = 12
     skips: Annotated[int, Field(ge=0, le=3)] = 3
-    decoder_widths: tuple[Width, Width, Width, Width] = (256, 128, 64, 16)
+    additive_skips: bool = False  # add, rather than append, a skip that is as wide as its decoder block
+    # With three blocks the decoder ends at half resolution, and each position predicts 2 x 2 pixels.
+    decoder_widths: tuple[Width, ...] = Field(default=(256, 128, 64, 16), min_length=3, max_length=4)
     decoder_convolutions: Depth = 2
 
 
@@ -109,6 +111,7 @@ class Training(Record):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     optimiser: Literal["muon", "adamw", "sgd"] = "muon"
     lr: Positive = 5e-3
+    adamw_lr_factor: Positive = 1  # with Muon: how much faster vectors and heads learn than matrices
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegative = 0.05
     schedule: Literal["linear", "cosine", "poly"] = "linear"
@@ -198,18 +201,22 @@ class Plan(Document):
             return tuple(math.prod(axis) for axis in zip(*self.backbone.strides, strict=True))
         return (max(MPSHT_STRIDE, self.mpsht.token_size if self.mpsht else 1),) * self.dims
 
-    def settings(self, training: bool = True) -> dict[str, Any]:
-        """What decides the result, by dotted name. Without `training`: what the folds of one model must share."""
-        left_out = {"reasons", "pinned", "planned", "hardware", *(() if training else ("training",))}
-        flat = flatten(self.model_dump(mode="json", exclude=left_out | {"locator"}))
-        return flat | (flatten(self.locator.settings(training), "locator.") if self.locator else {})
+    def settings(self, training: bool = True, defaults: bool = True) -> dict[str, Any]:
+        """What decides the result, by dotted name.
 
-    def signature(self) -> str:
-        return digest(self.settings(), self.hardware.gpu_memory_gb)
+        Without `training`: what the folds of one model must share. Without `defaults`: what the plan's file states.
+        """
+        left_out = {"reasons", "pinned", "planned", "hardware", *(() if training else ("training",))}
+        flat = flatten(self.model_dump(mode="json", exclude=left_out | {"locator"}, exclude_unset=not defaults))
+        return flat | (flatten(self.locator.settings(training, defaults), "locator.") if self.locator else {})
+
+    def signature(self, defaults: bool = True) -> str:
+        return digest(self.settings(defaults=defaults), self.hardware.gpu_memory_gb)
 
     @property
     def edited(self) -> bool:
-        return self.planned != self.signature()
+        """Of a loaded plan. A setting that pqnet gained after the file was written is no edit."""
+        return self.planned != self.signature(defaults=False)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Plan":
         """Apply overrides such as {"training.lr": 3e-4}."""

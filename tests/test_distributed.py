@@ -25,8 +25,9 @@ def _planned(cli, dataset, monkeypatch):
     cli("plan", "-d", dataset, *TINY, "--set", "training.batch=4", "--set", "training.checks=0")
 
 
-def test_gradients_match_one_process_with_the_same_global_batch(cli):
+def test_gradients_match_one_process_with_the_same_global_batch(cli, monkeypatch):
     """One step of plain SGD at a rate of 1 moves the weights by the gradient."""
+    monkeypatch.setenv("PQNET_FLOAT32", "1")
     settings = ["optimiser=sgd", "lr=1", "warmup=0", "weight_decay=0", "gradient_clip=null"]
     words = ["train", "all", "--steps", "1", *(f"--set=training.{setting}" for setting in settings)]
     cli(*words, "--tag", "one")

@@ -104,6 +104,22 @@ def test_optimisers_equal_torchs(name):
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_beside_muon_only_vectors_learn_faster():
+    def moves(factor):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(16, 16)
+        before = [p.detach().clone() for p in layer.parameters()]
+        settings = small_plan(training__adamw_lr_factor=factor, training__weight_decay=0).training
+        optimiser = Optimiser(layer, settings, CPU)
+        (loss := layer(torch.randn(4, 16)).square().sum()).backward()
+        optimiser.step(loss.detach(), torch.tensor(0.01))
+        return [p.detach() - start for p, start in zip(layer.parameters(), before, strict=True)]
+
+    matrix, vector = moves(1)
+    assert matrix.any() and vector.all()
+    assert_close(moves(4), [matrix, 4 * vector])
+
+
 @pytest.mark.parametrize("name", ["muon", "adamw", "sgd"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_step_with_a_non_finite_loss_changes_nothing(name, value):

@@ -1,8 +1,10 @@
 """One contract for all networks, and each module against a plain, slow statement of its equations."""
 
 import copy
+import ctypes
 import itertools
 import math
+import platform
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from helpers import CPU, small_plan
 from torch.testing import assert_close
 
+from pqnet.devices import compute_dtype, mixed_precision
 from pqnet.networks import NETWORKS, blocks, build_network, for_prediction, mpsht, pqan
 from pqnet.training.batches import Batch
 from pqnet.training.losses import Segmentation
@@ -22,6 +25,7 @@ PLANS = {name: small_plan(name) for name in NETWORKS} | {
     for variant, settings in variants.items()
 }
 PLANS["three attention stages"] = small_plan(pqan__stages=3)
+PLANS["light decoder"] = small_plan("2d_mpsht", mpsht__additive_skips=True, mpsht__decoder_widths=[16, 24, 8])
 PLANS["thick slices"] = small_plan(backbone__strides=[[1, 1, 1], [1, 2, 2], [2, 2, 2]], backbone__kernels__0=[1, 3, 3])
 
 
@@ -47,7 +51,17 @@ def test_contract(name):
     assert_close(network(batch.image[:1]).logits[0], logits[0][:1], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["3d_pqan", "2d_mpsht"])
+@pytest.mark.parametrize("name", ["3d_pqan", "light decoder"])
+@pytest.mark.parametrize("regions", [None, [1, 2]])
+def test_a_fresh_network_expects_background(name, regions):
+    plan = PLANS[name].with_settings({"labels.region_order": regions})
+    image = random_batch(plan).image
+    for logits in build_network(plan)(image).logits:
+        assert plan.labels.margins(logits[0]).max() < 0
+    assert build_network(plan, outputs=1)(image).logits[0].mean().abs() < 1
+
+
+@pytest.mark.parametrize("name", ["3d_pqan", "2d_mpsht", "light decoder"])
 def test_mixed_precision_agrees(name):
     plan, batch = PLANS[name], random_batch(PLANS[name])
     network, objective = build_network(plan), Segmentation(plan)
@@ -58,7 +72,43 @@ def test_mixed_precision_agrees(name):
     assert loss.item() == pytest.approx(objective(network(batch.image), batch)[0].item(), rel=0.02)
 
 
-@pytest.mark.parametrize("name", ["3d_pqan", "2d_mpsht"])
+@pytest.fixture
+def stray_memory_is_nan():
+    """glibc fills each new block with the inverse of this option's lowest byte."""
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("needs glibc")
+    m_perturb, mallopt = -6, ctypes.CDLL(None).mallopt
+    mallopt(m_perturb, 256)
+    yield
+    mallopt(m_perturb, 0)
+
+
+@pytest.mark.parametrize("kernel", [(3, 3, 3), (1, 3, 3), (5, 5, 5)])
+def test_weight_gradients_of_small_maps_are_right(kernel, stray_memory_is_nan):
+    for grid, stride in itertools.product(itertools.product((1, 2, 3, 4, 6), repeat=2), (1, 2)):
+        layer, x = blocks.Conv(16, 16, kernel, stride, linear=True).eval(), torch.randn(2, *grid, 6, 16).movedim(-1, 1)
+        with mixed_precision(CPU):
+            mixed = layer(x.to(compute_dtype(CPU)))
+        found, exact = (torch.autograd.grad(y.square().sum(), layer.conv.weight)[0] for y in (mixed, layer(x)))
+        assert (found - exact).norm() < 0.02 * exact.norm(), (grid, stride)
+
+
+@pytest.mark.parametrize(
+    ("native", "variable", "dtype"), [(1, "", "bfloat16"), (1, "1", "float32"), (0, "", "float32")]
+)
+def test_a_cpu_takes_bfloat16_only_with_instructions_for_it(native, variable, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setenv("PQNET_FLOAT32", variable)
+    with mixed_precision(CPU):
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == getattr(torch, dtype)
+
+
+def test_attention_in_bfloat16_agrees():
+    q, k, v = torch.randn(3, 2, 20, 64).bfloat16()
+    assert_close(blocks.attend(q[:, :7], k, v).float(), blocks.attend(q[:, :7], k, v.float()), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["3d_pqan", "2d_mpsht", "light decoder"])
 def test_a_step_never_reads_a_value_on_the_host(name):
     """Tensors on the meta device have no values, and do not mix with the host's."""
     meta = torch.device("meta")

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from helpers import ROOT, SHAPE, dice
+from helpers import ROOT, SHAPE, dice, edit_json
 
 import pqnet
 from pqnet.inference.model import under
@@ -23,6 +23,14 @@ def test_models():
         mask = pqnet.Predictor(STORED / f"{name}.pqnet").predict_array(scan.array, scan.affine)
         expected = np.load(STORED / "masks.npz")[name]
         assert dice(expected > 0, truth > 0) > 0.6 and np.mean(mask == expected) > 0.9995
+
+
+def test_settings_that_a_stored_plan_lacks_are_no_edit_and_change_nothing():
+    plan = Plan.load(STORED / "plan.json")
+    assert not plan.edited and plan.training.adamw_lr_factor == 1
+    path = Path(shutil.copy(STORED / "plan.json", "."))
+    edit_json(path, training=plan.training.model_dump(mode="json") | {"adamw_lr_factor": 2})
+    assert Plan.load(path).edited
 
 
 def test_a_plan_and_an_interrupted_training():

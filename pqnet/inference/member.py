@@ -99,7 +99,9 @@ class Member:
             yield block
 
     @torch.inference_mode()
-    def segment(self, scan: Volume, certainty: Certainty | None = None, dense: Probabilities | None = None) -> np.ndarray:
+    def segment(
+        self, scan: Volume, certainty: Certainty | None = None, dense: Probabilities | None = None
+    ) -> np.ndarray:
         """The mask on the scan's grid. Also adds to `certainty` and `dense`."""
         case = self.prepare(scan)
         return restore(case.placement, self._observed(case, certainty, dense), self.plan.labels)

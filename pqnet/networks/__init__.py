@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pqnet.errors import UsageError
-from pqnet.networks.blocks import Conv
+from pqnet.networks.blocks import Conv, Head
 from pqnet.networks.mpsht import MpshtNet
 from pqnet.networks.pqan import PqanNet
 from pqnet.networks.unet import UNet
@@ -29,11 +29,17 @@ def check_configuration(name: str) -> None:
 
 
 def build_network(plan: Plan, outputs: int | None = None) -> nn.Module:
-    """A channels-last network with fresh weights, which depend on the plan's seed alone."""
+    """A channels-last network with fresh weights, which depend on the plan's seed alone.
+
+    It segments the plan's labels, unless `outputs` asks for that many plain maps.
+    """
     check_configuration(plan.configuration)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(plan.training.seed)
         network = NETWORKS[plan.configuration](plan, outputs or plan.labels.outputs)
+    for module in network.modules():
+        if isinstance(module, Head) and outputs is None:
+            module.expect_background(plan.labels.exclusive)
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
     for parameter in network.parameters():
         parameter.data = parameter.data.to(memory_format=layouts.get(parameter.ndim, torch.contiguous_format))

@@ -12,6 +12,8 @@ from pqnet.devices import process_count, sum_over_processes
 
 EPSILON = 1e-5
 MOMENTUM = 0.05
+BACKGROUND_LOGIT = 4.5  # a class starts at about 1% of a voxel
+FEW_PAIRS = 2**19  # of queries and keys
 
 
 class Output(NamedTuple):
@@ -62,7 +64,13 @@ class Conv(nn.Module):
         self.linear = linear
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(self.conv(x))
+        if x.is_cpu and any(n < k for n, k in zip(x.shape[2:], self.conv.kernel_size, strict=True)):
+            # In bfloat16, oneDNN's weight gradient reads stray memory when the map is smaller than the kernel.
+            with torch.autocast("cpu", enabled=False):
+                x = self.conv(x.float()).to(x.dtype)
+        else:
+            x = self.conv(x)
+        x = self.norm(x)
         return x if self.linear else x.relu_()
 
     @torch.no_grad()
@@ -125,6 +133,14 @@ class Head(Unfold):
             self.weight.copy_(self.weight[:outputs].repeat(math.prod(cell), 1))
             self.bias.zero_()
 
+    @torch.no_grad()
+    def expect_background(self, softmax: bool) -> None:
+        """Without this start, the first steps go to silencing the classes, and a small one may stay silent."""
+        if softmax:
+            self.bias.view(math.prod(self.cell), -1)[:, 0] = BACKGROUND_LOGIT
+        else:
+            self.bias.fill_(-BACKGROUND_LOGIT)
+
     def forward(self, x: Tensor) -> Tensor:
         cells, grid = self._interleaved(x)
         return cells.movedim(-1, 1).reshape(x.shape[0], -1, *grid).contiguous()
@@ -139,4 +155,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     q, k, v = (
         t.to(value.dtype).unflatten(-1, (-1, head_width(t.shape[-1]))).transpose(1, 2) for t in (query, key, value)
     )
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= FEW_PAIRS:
+        gathered = (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v  # up to three times as fast as the fused kernel
+    else:
+        gathered = F.scaled_dot_product_attention(q, k, v)
+    return gathered.transpose(1, 2).flatten(2)

@@ -1,5 +1,7 @@
 """MPSHT, the multiple progressive sampling hybrid Transformer, for 2D images."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,10 +25,12 @@ class ResNetBlock(nn.Module):
                 Conv(inputs, outputs, (3, 3), stride), Conv(outputs, outputs, (3, 3), linear=True)
             )
         reshaped = stride > 1 or inputs != outputs
-        self.shortcut = Conv(inputs, outputs, (1, 1), stride, linear=True) if reshaped else nn.Identity()
+        self.shortcut = Conv(inputs, outputs, (1, 1), linear=True) if reshaped else nn.Identity()
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.path(x) + self.shortcut(x), inplace=True)
+        # Not a strided 1 x 1 convolution: with few channels, oneDNN's gradient of one overruns its buffer.
+        return F.relu(self.path(x) + self.shortcut(x[..., :: self.stride, :: self.stride]), inplace=True)
 
 
 class TransformerLayer(nn.Module):
@@ -100,7 +104,7 @@ class MpshtNet(nn.Module):
         self.transformer = nn.Sequential(*(TransformerLayer(settings.token_width) for _ in range(settings.layers)))
         self.norm = nn.LayerNorm(settings.token_width, eps=1e-6)
 
-        self.skips = settings.skips
+        self.joins: list[Literal["add", "append", None]] = []  # how each block takes its skip
         self.reduce = nn.ModuleList()
         self.decoder = nn.ModuleList()
         inputs = settings.token_width
@@ -108,10 +112,12 @@ class MpshtNet(nn.Module):
             # Narrowing before upsampling, not after, quarters the cost of the wide convolution.
             self.reduce.append(Conv(inputs, width, (1, 1)))
             skip = widths[2 - n] if n < settings.skips else 0
+            added = settings.additive_skips and skip == width
+            self.joins.append("add" if added else "append" if skip else None)
             more = (Conv(width, width, (3, 3)) for _ in range(settings.decoder_convolutions - 1))
-            self.decoder.append(nn.Sequential(Conv(width + skip, width, (3, 3)), *more))
+            self.decoder.append(nn.Sequential(Conv(width if added else width + skip, width, (3, 3)), *more))
             inputs = width
-        self.heads = nn.ModuleList([Head(inputs, outputs, (1, 1))])
+        self.heads = nn.ModuleList([Head(inputs, outputs, (1, 1) if len(self.decoder) == 4 else (2, 2))])
 
     def encode(self, x: Tensor) -> list[Tensor]:
         """Maps at 1/2, 1/4, 1/8 and 1/16 of the image."""
@@ -127,7 +133,10 @@ class MpshtNet(nn.Module):
         sequence, points = self.sampling(self.embed(maps[-1]))
         sequence = torch.cat([self.class_token.expand(x.shape[0], -1, -1), sequence], 1)
         y = feature_map(self.norm(self.transformer(sequence)[:, 1:]), self.grid)
-        for n, (skip, reduce, block) in enumerate(zip([*maps[2::-1], x], self.reduce, self.decoder, strict=True)):
+        for skip, join, reduce, block in zip([*maps[2::-1], x], self.joins, self.reduce, self.decoder, strict=False):
             y = F.interpolate(reduce(y), skip.shape[2:], mode="bilinear")
-            y = block(torch.cat([y.to(skip.dtype), skip], 1) if n < self.skips else y)
+            if join:
+                y = y.to(skip.dtype)
+                y = y + skip if join == "add" else torch.cat([y, skip], 1)
+            y = block(y)
         return Output([self.heads[0](y)], points=points)

@@ -187,7 +187,7 @@ def _sized_plan(survey: Survey, configuration: str, hardware: Hardware, geometry
             crop=geometry.crop,
         ),
         "flips": flips,
-        "training": Training(batch=batch, steps=steps, lr=budget.lr),
+        "training": Training(batch=batch, steps=steps, lr=budget.lr, adamw_lr_factor=4),
         "reasons": reasons,
     }
     return Plan.parse(content | network, "plan")

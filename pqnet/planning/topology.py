@@ -37,7 +37,8 @@ SMALL_MPSHT = {
     "bottlenecks": False,
     "token_width": 64,
     "layers": 2,
-    "decoder_widths": (64, 48, 24, 16),
+    "additive_skips": True,
+    "decoder_widths": (64, 32, 32),
     "decoder_convolutions": 1,
 }
 MEDIUM_MPSHT = {

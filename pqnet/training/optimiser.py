@@ -119,13 +119,14 @@ class Optimiser:
         plain, count = slice(len(self.square)), self.taken.clamp_min(1)
         self.square.lerp_(gradient[plain].square(), taken * (1 - SQUARE_DECAY))
         spread = (self.square / (1 - SQUARE_DECAY**count)).sqrt_().add_(1e-8)
-        self.weights[plain].addcmul_(self.mean[plain] / spread, -rate / (1 - settings.momentum**count))
+        factor = settings.adamw_lr_factor if settings.optimiser == "muon" else 1
+        self.weights[plain].addcmul_(self.mean[plain] / spread, -rate / (1 - settings.momentum**count), value=factor)
         for span, members, shape in self._groups:
             ahead = gradient[span].lerp_(self.mean[span], settings.momentum)
             ahead, weights = (
                 t.view(members, -1)[:, : math.prod(shape)].unflatten(1, shape) for t in (ahead, self.weights[span])
             )
-            # This factor gives the update the size of AdamW's, so that one learning rate serves both.
+            # This factor gives the update the size of AdamW's at the same learning rate.
             weights.addcmul_(orthogonalised(ahead), -rate, value=0.2 * math.sqrt(max(shape)))
         return sound
 

@@ -77,7 +77,7 @@ def plan_for_device(study: Study, configuration: str, device: torch.device, repl
         why = ""
         if kept:
             why = (
-                " again, for changed data,"
+                " again, as the data or pqnet has changed,"
                 if kept.hardware == made.hardware
                 else f" again, not for {kept.hardware} but"
             )
