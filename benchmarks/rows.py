@@ -18,6 +18,7 @@ import pqnet
 from pqnet.evaluation.metrics import score_masks
 
 HERE = Path(__file__).parent
+DATASETS = {"btcv": BTCV, "acdc": ACDC, "hippocampus": HIPPOCAMPUS}
 SOONER = (40, 30, 20, 10, 5, 2)  # pqnet gets nnU-Net's time divided by each, until it reaches its Dice
 
 
@@ -49,7 +50,9 @@ class Bench:
 
     def scored(self, dataset: str, masks: Path) -> dict:
         summary = pqnet.evaluate(self.raw(dataset) / "labelsTs", masks)
-        return {"dice": summary.dice, "class_dice": summary.class_dice, "hd95": summary.foreground_mean["HD95"]}
+        missed = [f"{c.case}: {name}" for c in summary.cases for name, row in c.metrics.items() if row["Dice"] == 0]
+        hd95 = summary.foreground_mean["HD95"]
+        return {"dice": summary.dice, "class_dice": summary.class_dice, "hd95": hd95, "missed": missed}
 
     def tested(self, ours: Ours, dataset: str, *words) -> dict:
         return ours.predict(self.raw(dataset) / "imagesTs", *words) | self.scored(dataset, ours.masks)
@@ -110,7 +113,7 @@ def learning_curve(b: Bench, name: str, dataset: str, share: float) -> dict:
     return ours.validate([0], "--steps", b.steps(round(ours.plan()["training"]["steps"] * share)))
 
 
-for name, dataset in (("btcv", BTCV), ("acdc", ACDC), ("hippocampus", HIPPOCAMPUS)):
+for name, dataset in DATASETS.items():
     for label, share in (("sixteenth", 1 / 16), ("quarter", 1 / 4), ("planned", 1), ("double", 2)):
         add(f"curve-{name}/{label}", learning_curve, name, dataset, share)
 
@@ -120,7 +123,15 @@ def quality(b: Bench, name: str, dataset: str, level: str) -> dict:
     return b.tested(b.ours(name), dataset, "--quality", level)
 
 
-for name, dataset in (("btcv", BTCV), ("acdc", ACDC), ("hippocampus", HIPPOCAMPUS)):
+def in_float32(b: Bench, name: str, dataset: str) -> dict:
+    b.needs(f"accuracy-{name}/pqnet")
+    ours = b.ours(name)
+    ours.env["PQNET_FLOAT32"] = "1"
+    return b.tested(ours, dataset)
+
+
+for name, dataset in DATASETS.items():
+    add(f"quality-{name}/balanced, float32", in_float32, name, dataset)
     for level in ("fast", "balanced", "best"):
         add(f"quality-{name}/{level}", quality, name, dataset, level)
 
@@ -173,7 +184,7 @@ add("five-labelled/pre-trained", five_labelled, True)
 def confidence(b: Bench) -> dict:
     """How well the confidence in volumes.csv ranks the test cases by their true Dice."""
     result = {}
-    for name, dataset in (("btcv", BTCV), ("acdc", ACDC), ("hippocampus", HIPPOCAMPUS)):
+    for name, dataset in DATASETS.items():
         b.needs(f"accuracy-{name}/pqnet")
         ours = b.ours(name)
         result |= ours.predict(b.raw(dataset) / "imagesTs")
@@ -256,7 +267,7 @@ def our_steps(b: Bench, work: str, dataset: str, *words) -> dict:
 # On a CPU nnU-Net gets a small batch, with which it learns sooner than with its planned one. BTCV needs a GPU.
 for name, dataset, configuration, steps, batch in [
     ("hippocampus", HIPPOCAMPUS, "3d_fullres", 300, 2),
-    ("acdc", ACDC, "2d", 300, 4),
+    ("acdc", ACDC, "2d", 800, 4),
     ("gpu-btcv", BTCV, "3d_fullres", 5000, 0),
 ]:
     work = f"train-{name}"
