@@ -310,7 +310,7 @@ def held_prediction(b: Bench, count: int) -> dict:
         ours.preprocess(
             b.raw(BTCV), settings={"preprocessing.spacing_mm": b.needs("preprocess-btcv/nnunet")["spacing"]}
         )
-        ours.train("--steps", b.steps(60))
+        ours.train("--steps", b.steps(200))
     return ours.predict(b.scans(count))
 
 
@@ -369,7 +369,7 @@ def many_classes(b: Bench) -> dict:
     labels = {"background": 0} | {f"class_{n}": n for n in range(1, 101)}
     (folder / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "labels": labels}))
     ours.preprocess(folder)
-    ours.train("--steps", b.steps(12))
+    ours.train("--steps", b.steps(100))
     return ours.predict(stacked_ct(b, 800))
 
 

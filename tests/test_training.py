@@ -1,6 +1,8 @@
+import ast
 import itertools
 import json
 import shutil
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from helpers import CPU, TINY, edit_json, load, rewrite, same_weights
 import pqnet
 from pqnet.evaluation.summary import Summary
 from pqnet.inference.model import Model
+from pqnet.parallel import in_threads
 from pqnet.plans import Hardware, Plan
 from pqnet.training.batches import Batches
 from pqnet.training.run import Run
@@ -50,6 +53,21 @@ def test_a_batch_depends_on_seed_and_step_alone_whether_streamed_or_not(planned)
     for first, second in zip(itertools.islice(resident.starting_at(0), 5, 12), streamed.starting_at(5), strict=False):
         assert torch.equal(first.image, second.image) and torch.equal(first.target, second.target)
     assert not torch.equal(next(batches_of(training__seed=1).starting_at(11)).image, first.image)
+
+
+def test_no_two_threads_parse_a_stored_header_at_once(planned, monkeypatch):
+    """Early Python 3.11 raises SystemError if they do."""
+    case, parse, events = batches_of().cases[0], ast.literal_eval, []
+
+    def slowly(text):
+        events.append("in")
+        time.sleep(0.005)
+        events.append("out")
+        return parse(text)
+
+    monkeypatch.setattr(ast, "literal_eval", slowly)
+    list(in_threads(case.array, ["codes"] * 8, 4))
+    assert events and events == ["in", "out"] * (len(events) // 2)
 
 
 @pytest.mark.parametrize("configuration", ["3d_unet", "2d_unet"])

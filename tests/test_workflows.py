@@ -179,7 +179,7 @@ def test_pretraining_learns_and_starts_a_training(cli, dataset):
 
 def test_ablation_table(cli, dataset):
     cli("plan", "-d", dataset, *TINY)
-    printed = cli("ablate", "--steps", 2, "--seeds", 2, "--variant", "pqan.width=32", "pqan.queries=false")
+    printed = cli("ablate", "--steps", 25, "--seeds", 2, "--variant", "pqan.width=32", "pqan.queries=false")
     with open(RESULTS / "ablations/3d_pqan/ablation.csv") as file:
         rows = list(csv.DictReader(file))
     assert [row["variant"] for row in rows] == ["as planned", "pqan.width=32 pqan.queries=False"]

@@ -1,6 +1,7 @@
 """Prepared cases on disk, each in a folder named by a hash of its settings and its sources."""
 
 import shutil
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from pqnet.preprocessing.prepare import prepare, prepare_labels
 STORE_FORMAT = 1
 CENTRES_PER_CLASS = 1000
 DEVICE_BYTES_PER_CASE = 2**30
+_OPENING = threading.Lock()  # NumPy parses headers with `ast`, which early Python 3.11 cannot run in two threads
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class StoredCase:
 
     def array(self, name: str) -> np.ndarray:
         """Memory-mapped: image (channels, z, y, x), codes (z, y, x), centres (n, 4: code, z, y, x) or fill."""
-        mapped: np.ndarray = np.load(self.folder / f"{name}.npy", mmap_mode="c")
+        with _OPENING:
+            mapped: np.ndarray = np.load(self.folder / f"{name}.npy", mmap_mode="c")
         return mapped
 
 
