@@ -114,7 +114,7 @@ def learning_curve(b: Bench, name: str, dataset: str, share: float) -> dict:
 
 
 for name, dataset in DATASETS.items():
-    for label, share in (("sixteenth", 1 / 16), ("quarter", 1 / 4), ("planned", 1), ("double", 2)):
+    for label, share in (("sixteenth", 1 / 16), ("quarter", 1 / 4), ("planned", 1)):
         add(f"curve-{name}/{label}", learning_curve, name, dataset, share)
 
 
