@@ -50,11 +50,13 @@ class Batches:
         if self.resident is not None:
             image, codes = self.resident[draw.case]
             return draw, image[:, *draw.box], codes[draw.box]
-        image, codes = (torch.from_numpy(self.cases[draw.case].array(name)) for name in ("image", "codes"))
-        parts = image[:, *draw.box], codes[draw.box]
-        pinned = self.device.type == "cuda"
-        image, codes = (torch.empty(part.shape, dtype=part.dtype, pin_memory=pinned).copy_(part) for part in parts)
-        return draw, image, codes
+        case = self.cases[draw.case]
+        return draw, self._read(case.array("image")[:, *draw.box]), self._read(case.array("codes")[draw.box])
+
+    def _read(self, part: np.ndarray) -> Tensor:
+        held = torch.empty(part.shape, dtype=torch.from_numpy(part).dtype, pin_memory=self.device.type == "cuda")
+        np.copyto(held.numpy(), part)  # torch's copy would start a second team of threads, which slows the network's
+        return held
 
     def _pieces(self, step: int) -> list[Piece]:
         places = range(self.plan.training.batch)[process_rank() :: process_count()]
